@@ -1,0 +1,16 @@
+"""Hand setuptools the requirements, extras and console scripts in settings.ini."""
+
+from configparser import ConfigParser
+from pathlib import Path
+
+from setuptools import setup
+
+parser = ConfigParser()
+parser.read(Path(__file__).with_name("settings.ini"), encoding="utf-8")
+settings = parser["DEFAULT"]
+
+setup(
+    install_requires=settings["requirements"].split(),
+    extras_require={extra: settings[f"{extra}_requirements"].split() for extra in ("dev", "bench")},
+    entry_points={"console_scripts": settings["console_scripts"].split()},
+)
