@@ -1,0 +1,208 @@
+"""One training run, written four ways: stock fastai, a hand-written DDP loop, Lightning, and this package.
+
+All get the same dataset object, batch size, initial weights, loss, optimizer and threads, and load in the main process.
+None draws a progress bar or logs. What cannot be the same:
+
+- The fastai pair batch with `TfmdDL` and run fastai's callbacks, whose `Recorder` reads the loss at every step.
+  The other two batch with torch's `DataLoader` and `DistributedSampler`, and never read the loss.
+- Stock fastai calls `.cuda()` to share its shuffle, so on a CPU that one method is replaced.
+- Stock's `GradientAccumulation` counts one rank's rows and ours counts all ranks', so `n_acc` differs to give the
+  same number of optimizer steps.
+"""
+
+import logging
+import os
+import tempfile
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+
+import fastai.distributed
+import lightning
+import torch
+import torch.distributed as dist
+from fastai.callback.core import Callback
+from fastai.callback.training import GradientAccumulation
+from fastai.data.core import DataLoaders, TfmdDL
+from fastai.learner import Learner
+from fastai.metrics import F1Score, accuracy, top_k_accuracy
+from fastai.optimizer import OptimWrapper
+from probes import Clock, peak_memory
+from torch import nn
+from torch.utils.data import DataLoader, DistributedSampler
+from workloads import BATCH, LR, Rows, build_model, build_optimizer
+
+
+@dataclass(frozen=True)
+class Task:
+    "An epoch gives each rank `warmup + steps` batches to train on, then (under fastai) `valid_batches` to validate."
+
+    data: Path
+    device: str
+    model: str
+    warmup: int
+    steps: int
+    epochs: int = 1
+    valid_batches: int = 1
+    accumulate: int = 1
+    probes: tuple = ()
+
+
+class Run:
+    "One rank's share of a task."
+
+    def __init__(self, task):
+        self.task, self.size, self.updates = task, int(os.environ["WORLD_SIZE"]), 0
+        self.device = torch.device("cpu")
+        if task.device == "cuda":
+            self.device = torch.device("cuda", int(os.environ["LOCAL_RANK"]))
+            torch.cuda.set_device(self.device)
+        self.model = build_model(task.model).to(self.device)
+        self.train = Rows(task.data, "train", task.model, (task.warmup + task.steps) * BATCH * self.size)
+        self.valid = Rows(task.data, "valid", task.model, task.valid_batches * BATCH * self.size)
+        self.clock = Clock(self.device, task.warmup, task.steps, task.probes)
+
+    def optimizer(self, params, lr=LR):
+        optimizer = build_optimizer(params, lr)
+        optimizer.register_step_post_hook(self._count_update)
+        return optimizer
+
+    def _count_update(self, *_):
+        self.updates += 1
+
+
+def _learner(run, n_acc):
+    clock = run.clock
+    options = dict(bs=BATCH, num_workers=0, device=run.device)
+    train, valid = TfmdDL(run.train, shuffle=True, drop_last=True, **options), TfmdDL(run.valid, **options)
+    dls = DataLoaders(train, valid, device=run.device)
+    cbs = [_Opening(clock), _Closing(clock)]
+    if run.task.accumulate > 1:
+        cbs.append(GradientAccumulation(n_acc))
+    metrics = [accuracy, top_k_accuracy, F1Score(average="macro")]
+    opt_func = partial(OptimWrapper, opt=run.optimizer)
+    return Learner(dls, run.model, nn.CrossEntropyLoss(), opt_func, lr=LR, cbs=cbs, metrics=metrics)
+
+
+class _Opening(Callback):
+    "Runs before all other callbacks."
+
+    order = -1000
+
+    def __init__(self, clock):
+        self.mark = clock.mark
+
+    def before_epoch(self):
+        self.mark("epoch")
+
+    def after_epoch(self):
+        self.mark("validated")
+
+
+class _Closing(Callback):
+    "Runs after all other callbacks."
+
+    order, run_valid = 1000, False
+
+    def __init__(self, clock):
+        self.mark, self.after_batch = clock.mark, clock.step_done
+
+    def after_train(self):
+        self.mark("trained")
+
+
+def _fit(learn, context, epochs):
+    with learn.no_bar(), learn.no_logging(), context:
+        learn.fit(epochs)
+
+
+def _broadcast_on_cpu(self, indices, rank):
+    indices = torch.LongTensor(indices)
+    dist.broadcast(indices, rank)
+    return indices.tolist()
+
+
+def stock(run):
+    on_cpu = run.device.type == "cpu"
+    if on_cpu:
+        fastai.distributed.DistributedDL._broadcast = _broadcast_on_cpu
+    learn = _learner(run, BATCH * run.task.accumulate)
+    _fit(learn, learn.distrib_ctx(sync_bn=False, cpu=on_cpu), run.task.epochs)
+
+
+def ours(run, sync_bn=False, **options):
+    import fastai_ddp_safe  # noqa: F401  (here, so that no other contender's process ever holds it)
+
+    run.clock.mark("start")  # the others' imports are not timed either
+    learn = _learner(run, BATCH * run.task.accumulate * run.size)
+    _fit(learn, learn.safe_distrib_ctx(sync_bn=sync_bn, cpu=run.device.type == "cpu", **options), run.task.epochs)
+
+
+def ours_checkpointing(run):
+    with tempfile.TemporaryDirectory() as folder:  # rank 0's is the one that is used
+        ours(run, checkpoint_dir=folder)
+
+
+def hand_written(run):
+    dist.init_process_group("nccl" if run.device.type == "cuda" else "gloo")
+    model = nn.parallel.DistributedDataParallel(run.model)
+    optimizer, loss_func = run.optimizer(model.parameters()), nn.CrossEntropyLoss()
+    for batch in DataLoader(run.train, BATCH, sampler=DistributedSampler(run.train), drop_last=True):
+        *inputs, target = (t.to(run.device, non_blocking=True) for t in batch)
+        loss_func(model(*inputs), target).backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        run.clock.step_done()
+
+
+class _Module(lightning.LightningModule):
+    def __init__(self, run):
+        super().__init__()
+        self.run, self.model, self.loss_func = run, run.model, nn.CrossEntropyLoss()
+
+    def training_step(self, batch, _):
+        return self.loss_func(self.model(*batch[:-1]), batch[-1])
+
+    def on_train_batch_end(self, *_):
+        self.run.clock.step_done()
+
+    def configure_optimizers(self):
+        return self.run.optimizer(self.parameters())
+
+
+def with_lightning(run):
+    logging.getLogger("lightning.pytorch").setLevel(logging.ERROR)
+    trainer = lightning.Trainer(accelerator=run.device.type, devices=run.size, strategy="ddp", max_epochs=1,
+                                barebones=True)
+    trainer.fit(_Module(run), DataLoader(run.train, BATCH, shuffle=True, drop_last=True))
+
+
+CONTENDERS = dict(
+    stock=stock,
+    stock_again=stock,
+    ddp=hand_written,
+    lightning=with_lightning,
+    ours=ours,
+    ours_sync_bn=partial(ours, sync_bn=True),
+    ours_checkpointing=ours_checkpointing,
+)
+
+
+def measure(contender, task):
+    "Run `task` on this rank. Times are in seconds and memory in bytes."
+    run = Run(task)
+    clock = run.clock
+    clock.mark("start")
+    CONTENDERS[contender](run)
+    clock.mark("end")
+    found = clock.found | dict(memory=peak_memory(run.device), updates=run.updates)
+    found["step"] = clock.between("first", "last") / task.steps
+    if "validated" in clock.moments:
+        found["train"] = clock.between("epoch", "trained")
+        found["validation"] = clock.between("trained", "validated")
+        found["fixed"] = clock.between("start", "end") - found["step"] * clock.done - found["validation"] * task.epochs
+    if task.epochs > 2:
+        starts = clock.moments["epoch"][1:]  # the first epoch is the warm-up
+        found["epoch"] = (starts[-1] - starts[0]) / (len(starts) - 1)
+    found["weights"] = sum(p.detach().double().abs().sum().item() for p in run.model.parameters())
+    return found

@@ -1,0 +1,118 @@
+"""Time this package beside stock fastai, a hand-written DDP loop and Lightning, on Fashion-MNIST.
+
+Uses every GPU of the machine, else 2 CPU ranks. Writes speed.json and speed.png, and prints markdown tables.
+"""
+
+import argparse
+import json
+import sys
+import tempfile
+import time
+from dataclasses import replace
+from pathlib import Path
+
+import report
+import torch
+from contenders import CONTENDERS, Task
+from jobs import describe_machine, run_task, sample, turns
+from probes import python_profile
+from workloads import BATCH, EPOCH_ROWS, MODELS, describe, unpack
+
+# Warm-up steps, timed steps and validation batches for each rank: about a second a sample on one CPU core.
+# DDP rebuilds its buckets in the second step, so no warm-up is shorter than that.
+LENGTHS = dict(cnn=(5, 30, 78), resnet18=(2, 5, 8), mlp=(3, 10, 24), tabular=(5, 60, 78))
+ACCUMULATE = 4
+
+
+def build_task(scenario, model, data, args):
+    warmup, steps, valid_batches = LENGTHS[model]
+    task = Task(data, args.device, model, warmup * args.length, steps * args.length)
+    if scenario == "accumulate":
+        return replace(task, warmup=2 * ACCUMULATE, steps=4 * ACCUMULATE * args.length, accumulate=ACCUMULATE)
+    if scenario == "checkpoint":  # epochs so short that one checkpoint stands out from the noise
+        return replace(task, warmup=1, steps=1, epochs=3 if model == "resnet18" else 5)
+    return replace(task, valid_batches=valid_batches * args.length)
+
+
+def plan(args):
+    "The contenders to run for each scenario and model, so that measures share their samples."
+    cases = {}
+    for measure in report.MEASURES:
+        for model in args.models if measure.group in args.measures else ():
+            needed = measure.needs()
+            if model in (measure.models or MODELS) and all(contender in args.contenders for _, contender in needed):
+                for scenario, contender in needed:
+                    cases.setdefault((scenario, model), set()).add(contender)
+    return cases
+
+
+def print_profiles(cases, data, args):
+    for (scenario, model), contenders in cases.items():
+        task = replace(build_task(scenario, model, data, args), probes=(python_profile,))
+        for contender in sorted(contenders - {"stock_again"}):
+            print(f"## {scenario}, {model}, {contender}: rank 0,", run_task(contender, task, args.ranks)[0]["profile"])
+
+
+def benchmark(cases, data, args):
+    tasks = {case: build_task(*case, data, args) for case in cases}
+    results = dict(
+        command=" ".join(["python benchmarks/run.py", *sys.argv[1:]]),
+        machine=describe_machine(args.device, args.ranks),
+        models={model: describe(model) for model in args.models},
+        steps_per_epoch=EPOCH_ROWS // (BATCH * args.ranks),
+        lengths={model: dict(warmup=task.warmup, steps=task.steps, valid_batches=task.valid_batches)
+                 for (scenario, model), task in tasks.items() if scenario == "train"},
+        samples=[],
+    )
+    start = time.monotonic()
+    for repeat in range(args.repeats):
+        for (scenario, model), contenders in cases.items():
+            for contender in turns(contenders, repeat):
+                found = sample(contender, tasks[scenario, model], args.ranks)
+                results["samples"].append(dict(scenario=scenario, model=model, contender=contender) | found)
+        results |= dict(repeats=repeat + 1, seconds=time.monotonic() - start)
+        (args.out / "speed.json").write_text(report.to_json(results))  # an interrupted run keeps its whole rounds
+        print(f"round {repeat + 1} of {args.repeats} done after {results['seconds']:.0f} s", file=sys.stderr)
+
+
+def parse_args():
+    gpus = torch.cuda.device_count()
+    groups = list(dict.fromkeys(measure.group for measure in report.MEASURES))
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--measures", nargs="+", choices=groups, default=groups)
+    parser.add_argument("--models", nargs="+", choices=MODELS, default=MODELS)
+    parser.add_argument("--contenders", nargs="+", choices=CONTENDERS, default=list(CONTENDERS),
+                        help="leave out the ratios that need any other")
+    parser.add_argument("--repeats", type=int, default=7, help="rounds of one sample from each contender (default 7)")
+    parser.add_argument("--length", type=int, help="multiplies the steps of a sample (default 1, on GPUs 10)")
+    parser.add_argument("--device", choices=["cpu", "cuda"], default="cuda" if gpus > 1 else "cpu")
+    parser.add_argument("--ranks", type=int, help="default: every GPU, or 2 on the CPU")
+    parser.add_argument("--data", type=Path, help="folder of Fashion-MNIST's idx files "
+                        "(default: Debian's dataset-fashion-mnist, else torchvision downloads them)")
+    parser.add_argument("--out", type=Path, default=report.RESULTS, help="folder for the results")
+    parser.add_argument("--profile", action="store_true", help="print a profile of the timed steps instead")
+    args = parser.parse_args()
+    args.ranks = args.ranks or (gpus if args.device == "cuda" else 2)
+    args.length = args.length or (10 if args.device == "cuda" else 1)
+    if args.ranks < 2 or (args.device == "cuda" and args.ranks > gpus):
+        parser.error(f"needs 2 ranks or more, and with --device cuda a GPU for each (found {gpus})")
+    if args.repeats < 1 or args.length < 1 or not plan(args):
+        parser.error("these options leave nothing to measure")
+    return args
+
+
+def main():
+    args = parse_args()
+    with tempfile.TemporaryDirectory() as folder:
+        unpack(args.data, Path(folder))
+        if args.profile:
+            return print_profiles(plan(args), Path(folder), args)
+        args.out.mkdir(parents=True, exist_ok=True)
+        benchmark(plan(args), Path(folder), args)
+    results = json.loads((args.out / "speed.json").read_text())
+    print(report.speed_report(results))
+    (args.out / "speed.png").write_bytes(report.png(report.plot_ratios(results)))
+
+
+if __name__ == "__main__":
+    main()
