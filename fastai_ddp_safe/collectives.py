@@ -15,6 +15,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from .votes import Voter, exchange, finish, label_digest, pack, unpack
+from .watchdog import Position
 
 # %% ../nbs/api/05_collectives.ipynb #5b5d6f61
 _SMALL = 2**18  # elements in all, below which `exchange` beats gloo's ring
@@ -93,7 +94,7 @@ class World(Voter):
 
     def count_call(self, label: int = 0) -> None:
         votes, calls, trail = self.pulse.position
-        self.pulse.position = self.pulse.position._make((votes, calls + 1, (trail * 31 + label) % 2**48))
+        self.pulse.position = Position(votes, calls + 1, (trail * 31 + label) % 2**48)
 
     def _begin(self, label: str, t: Tensor) -> int:
         "Make sure that every rank is coming to this call on the device group. Gives its tag."

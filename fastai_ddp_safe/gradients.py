@@ -20,7 +20,7 @@ from torch.nn.parallel import DistributedDataParallel
 from .collectives import World
 from .launcher import announce
 from .steps import Step
-from .votes import label_digest
+from .votes import digest
 
 # %% ../nbs/api/15_gradients.ipynb #64c789ed
 _CHUNK_BYTES = 25 * 2**20
@@ -137,16 +137,19 @@ class Gradients:
         order = tuple(self.index[id(t)] for t in graph[0] if id(t) in self.index)
         reached = frozenset(order)
         fit = reached and self.unreduced <= reached and all(self.params[i].requires_grad for i in order)
-        return reached, label_digest(order, tuple(graph[1])) if fit else 0
+        return reached, digest(order, " ".join(graph[1])) if fit else 0
 
     def _reducer(self, reached: frozenset[int]) -> DistributedDataParallel | None:
         if reached not in self.reducers and self.reducers_built < _MOST_REDUCERS:
             self.reducers = {owned: ddp for owned, ddp in self.reducers.items() if not owned & reached}
             self.reducers_built += 1
-            owner = _Owner([self.params[i] for i in sorted(reached)])
-            self.reducers[reached] = DistributedDataParallel(
+            owner = _Owner([self.params[i] for i in sorted(reached, reverse=True)])  # roughly as they become ready
+            self.reducers[reached] = ddp = DistributedDataParallel(
                 owner, process_group=self.world.group, init_sync=False, gradient_as_bucket_view=True, **self.ddp_options
             )
+            # DDP would lay out its buckets anew after one step, and so round a resumed run's first step differently
+            ddp.reducer._push_all_rebuilt_params()
+            ddp.reducer._rebuild_buckets()
         return self.reducers.get(reached)
 
     def backward(self, step: Step, run: Callable[[], None]) -> None:
@@ -172,7 +175,7 @@ class Gradients:
             self.reduce()
 
     def _own_gradients(self, reached: frozenset[int]) -> None:
-        "Gradients live in DDP's buckets, which saves a copy of them. fastai's `zero_grad` fails on what autograd knows as a view."
+        "Gradients live in DDP's buckets, which saves a copy. fastai's `zero_grad` fails if autograd knows that."
         for i in reached:
             if (grad := self.params[i].grad) is not None and grad._is_view():
                 self.params[i].grad = grad.detach()

@@ -5,14 +5,13 @@
 # %% auto #0
 __all__ = ['replacing', 'Loop']
 
-# %% ../nbs/api/26_loop.ipynb #ef7a3bb5
+# %% ../nbs/api/26_loop.ipynb #e7c3778e
 import io
-from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, nullcontext, redirect_stdout
 from typing import Any
 
 import torch
-from fastai.callback.core import Callback, CancelBatchException
+from fastai.callback.core import Callback
 from fastai.data.load import DataLoader
 from fastai.callback.tracker import TrackerCallback
 from fastai.learner import Learner, Recorder, replacing_yield
@@ -28,31 +27,15 @@ from .metrics import mergeable_state, on_global_batch
 from .options import Options
 from .randomness import adopt_rank0_streams
 from .replicas import checksums, refuse_drift
-from .training import Training, close_step, finish_gradients, open_step, run_forward
+from .stepping import Body, closing_autocast
+from .training import Training
 from .votes import StopRequested, digest
 
-# %% ../nbs/api/26_loop.ipynb #bd558222
+# %% ../nbs/api/26_loop.ipynb #5a6da126
 _EVENTS = {name: place for place, name in enumerate(Callback._methods)}
-_Body = Callable[[], None]
 replacing = contextmanager(replacing_yield)
 
 
-def _autocast_depth() -> int:
-    torch.autocast_increment_nesting()
-    return torch.autocast_decrement_nesting()
-
-
-@contextmanager
-def _closing_autocast(learn: Learner) -> Iterator[None]:
-    "`MixedPrecision` leaves autocast open if a batch is cancelled, and its cached weights then stop the training."
-    depth = _autocast_depth()
-    try:
-        yield
-    finally:
-        if _autocast_depth() > depth and (autocast := getattr(vars(learn).get("mixed_precision"), "autocast", None)):
-            autocast.__exit__(None, None, None)
-
-# %% ../nbs/api/26_loop.ipynb #ed84df00
 class Loop:
     def __init__(self, world: World, learn: Learner, options: Options):
         self.world, self.learn, self.options = world, learn, options
@@ -93,14 +76,14 @@ class Loop:
             cb(name)
 
     def _metrics_for(self, recorder: Recorder) -> Any:
-        learn, step = self.learn, self.training and self.training.step
+        learn, step = self.learn, self.training and self.training.stepper.last
         if self.evaluation and self.evaluation.held_back:
             return replacing(learn, "_metrics", learn.metrics.filter(mergeable_state))
         if learn.training and recorder.train_metrics and step and step.counts and not step.whole:
             return replacing(learn, "_metrics", L(on_global_batch(self.world, learn, step.counts)))
         return nullcontext()
 
-    def stage(self, body: _Body, name: str, cancel: type[BaseException], final: _Body) -> None:
+    def stage(self, body: Body, name: str, cancel: type[BaseException], final: Body) -> None:
         if self.in_callback or self.world.is_alone or (name == "validate" and not self._all_evaluate()):
             with self.world.alone():
                 self._plain(body, name, cancel)
@@ -108,24 +91,29 @@ class Loop:
             return self._fit(body, cancel, final)
         elif name == "validate":
             self._validate(body, cancel)
+        elif self.training and name == "epoch":
+            self._epoch(self.training, body, cancel)
+        elif self.training and name == "train":
+            self.learn.dl = self.training.widen(self.learn.dl)
+            self._together(self.training.run_pass, name, cancel, self.training.close_pass)
         elif self.training and not self.evaluation:
-            getattr(self, f"_{name}")(self.training, body, cancel)
+            getattr(self.training.stepper, name)(body)
         else:
             if self.evaluation and (self.world.pulse.signal or self.world.stopping):
                 raise StopRequested
             self._plain(body, name, cancel)
         final()
 
-    def _plain(self, body: _Body, name: str, cancel: type[BaseException]) -> None:
+    def _plain(self, body: Body, name: str, cancel: type[BaseException]) -> None:
         try:
-            with _closing_autocast(self.learn):
+            with closing_autocast(self.learn):
                 self.learn(f"before_{name}")
                 body()
         except cancel:
             self.learn(f"after_cancel_{name}")
         self.learn(f"after_{name}")
 
-    def _together(self, body: _Body, name: str, cancel: type[BaseException], closing: _Body = lambda: None) -> None:
+    def _together(self, body: Body, name: str, cancel: type[BaseException], closing: Body = lambda: None) -> None:
         "A stage that all ranks enter, finish and cancel together."
         world, learn, cancelled = self.world, self.learn, False
         try:
@@ -141,7 +129,7 @@ class Loop:
             learn(f"after_cancel_{name}")
         learn(f"after_{name}")
 
-    def _fit(self, body: _Body, cancel: type[BaseException], final: _Body) -> None:
+    def _fit(self, body: Body, cancel: type[BaseException], final: Body) -> None:
         world, pulse = self.world, self.world.pulse
         with ExitStack() as undo, world.agreement():
             training = Training(world, self.learn, self.options, self.gradients, undo)
@@ -165,7 +153,7 @@ class Loop:
             final()
             training.end()
 
-    def _epoch(self, training: Training, body: _Body, cancel: type[BaseException]) -> None:
+    def _epoch(self, training: Training, body: Body, cancel: type[BaseException]) -> None:
         world, checkpoints = self.world, training.checkpoints
         if checkpoints and checkpoints.skips_epoch():
             return
@@ -176,63 +164,9 @@ class Loop:
         if checkpoints:
             checkpoints.after_epoch()
 
-    def _train(self, training: Training, body: _Body, cancel: type[BaseException]) -> None:
-        self.learn.dl = training.widen(self.learn.dl)
-        self._together(training.run_pass, "train", cancel, training.close_pass)
-
-    def _batch(self, training: Training, body: _Body, cancel: type[BaseException]) -> None:
-        world, learn = self.world, self.learn
-        step = world.step = open_step(training)
-        try:
-            with world.agreement(), _closing_autocast(learn):
-                try:
-                    learn("before_batch")
-                    run_forward(training, step, body)
-                except CancelBatchException:
-                    if not step.closed:
-                        raise
-                    training.kept_gradients = cancelled = True  # too late for a vote in this batch
-                else:
-                    cancelled = False
-        except cancel:
-            cancelled = True
-        finally:
-            world.step = None
-        if not step.closed:
-            step.share_loss()
-        if training.checkpoints:
-            training.checkpoints.accumulating = cancelled  # and so the gradients were not zeroed
-        if cancelled:
-            learn("after_cancel_batch")
-        learn("after_batch")
-
-    def _backward(self, training: Training, body: _Body, cancel: type[BaseException]) -> None:
-        try:
-            with self.world.agreement():
-                self.learn("before_backward")
-                training.gradients.backward(self.world.step, body)
-        except cancel:
-            self.learn("after_cancel_backward")
-        self.learn("after_backward")
-
-    def _step(self, training: Training, body: _Body, cancel: type[BaseException]) -> None:
-        step = self.world.step
-        try:
-            with self.world.agreement():
-                finish_gradients(training, step)
-                self.learn("before_step")
-                close_step(training, step)
-                body()
-        except cancel:
-            if not step.closed:
-                step.share_loss()
-            self.learn("after_cancel_step")
-        training.stepped = True
-        self.learn("after_step")
-
     def before_unscaling(self) -> None:
         if self.training and self.world.step and not self.world.is_alone:
-            finish_gradients(self.training, self.world.step)
+            self.training.stepper.finish_gradients()
 
     def _all_evaluate(self) -> bool:
         "Whether every rank is evaluating the same weights on the same data."
@@ -248,13 +182,13 @@ class Loop:
         key = inference_key(learn, learn.dl)
         return key is not None and self.world.all_are(f"evaluating ({digest(key, weights):x})")
 
-    def _validate(self, body: _Body, cancel: type[BaseException]) -> None:
+    def _validate(self, body: Body, cancel: type[BaseException]) -> None:
         def batches() -> None:
-            with replacing(self, "evaluation", Evaluation(self.world, self.learn)):
-                assert self.evaluation is not None
-                self.evaluation.run(body)
+            with replacing(self, "evaluation", evaluation := Evaluation(self.world, self.learn)):
+                evaluation.run(body)
 
-        self._together(batches, "validate", cancel, lambda: adopt_rank0_streams(self.world, "ending an evaluation"))
+        with replacing(self.world.pulse, "validating", True):
+            self._together(batches, "validate", cancel, lambda: adopt_rank0_streams(self.world, "ending an evaluation"))
 
     def close(self) -> None:
         "Gradients that are still accumulating become one process's, for whatever comes after the context."

@@ -5,29 +5,36 @@
 # %% auto #0
 __all__ = ['TRAINER', 'loop_of', 'without_this_package']
 
-# %% ../nbs/api/27_patches.ipynb #e71036e7
+# %% ../nbs/api/27_patches.ipynb #fdc0b69a
 import io
+import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from functools import wraps
+from pathlib import Path
 from typing import Any
 from weakref import WeakSet
 
 import fastai.callback.training
 import fastai.learner
+import fastai.tabular.data
+import fastai.text.core
 import fastai.text.learner
 import fastai.torch_core
 import torch
 from fastai.callback.core import Callback
+from fastai.callback.mixup import MixUp
+from fastai.callback.rnn import RNNRegularizer
 from fastai.callback.schedule import LRFinder, ParamScheduler
 from fastai.distributed import DistributedTrainer
 from fastai.learner import Learner
 from fastai.text.learner import TextLearner
 from fastcore.basics import noop
 from fastcore.foundation import L
+from filelock import FileLock
 
 from . import files
-from .callbacks import is_marked
+from .callbacks import is_left_to_rank0
 from .checkpoints import LEDGER
 from .launcher import job_rank, job_size
 from .loaders import widened
@@ -44,6 +51,8 @@ def _around(owner: Any, name: str) -> Callable[[Callable], None]:
 
     def install(patch: Callable) -> None:
         original = getattr(owner, name)
+        is_classmethod = hasattr(original, "__func__")
+        original = getattr(original, "__func__", original)
         original = getattr(original, "_unpatched", original)  # this module may run twice, as a notebook
 
         @wraps(original)
@@ -51,7 +60,7 @@ def _around(owner: Any, name: str) -> Callable[[Callable], None]:
             return patch(original, *args, **kwargs)
 
         patched._unpatched = original  # type: ignore[attr-defined]
-        setattr(owner, name, patched)
+        setattr(owner, name, classmethod(patched) if is_classmethod else patched)
 
     return install
 
@@ -79,8 +88,8 @@ def _stage(original: Callable, learn: Learner, f: Callable, event_type: str, ex:
 def _event(original: Callable, learn: Learner, name: str) -> None:
     if (loop := loop_of(learn)) and name in Callback._methods:
         loop.dispatch(name)
-    elif any(map(is_marked, learn.cbs)) and job_rank():
-        for cb in learn.cbs.sorted("order").filter(is_marked, negate=True):
+    elif any(map(is_left_to_rank0, learn.cbs)) and job_rank() and not _under_stock_trainer():
+        for cb in learn.cbs.sorted("order").filter(is_left_to_rank0, negate=True):
             cb(name)
     else:
         original(learn, name)
@@ -98,6 +107,25 @@ def _rows_of_all_ranks(original: Callable, batch: Any) -> int:
     return world.step.total_rows if world and world.in_step else original(batch)
 
 
+@_around(MixUp, "before_batch")
+def _mix(original: Callable, mixer: MixUp) -> None:
+    "`MixUp` fails on one row, which a slice may be. That row mixes with itself."
+    world = active_world()
+    if world and world.in_step and world.size > 1 and len(mixer.y) == 1:
+        mixer.lam, mixer.yb1 = torch.ones(1, device=mixer.x.device), mixer.yb
+    else:
+        original(mixer)
+
+
+@_around(RNNRegularizer, "after_loss")
+def _regularize(original: Callable, cb: RNNRegularizer) -> None:
+    "`RNNRegularizer` leaves out one penalty for a batch of one row, which a slice of a larger batch may be."
+    original(cb)
+    world = active_world()
+    if world and world.in_step and cb.beta and len(h := cb.rnn.raw_out) == 1 < world.step.total_rows:
+        cb.learn.loss_grad += cb.beta * (h[:, 1:] - h[:, :-1]).float().pow(2).mean()
+
+
 @_around(Learner, "lr_find")
 def _lr_find(original: Callable, learn: Learner, *args: Any, **kwargs: Any) -> Any:
     trainer = vars(learn).get(TRAINER)
@@ -111,6 +139,23 @@ def _lr_find(original: Callable, learn: Learner, *args: Any, **kwargs: Any) -> A
         return original(learn, *args, **kwargs)
     finally:
         del vars(learn)["fit"]
+
+# %% ../nbs/api/27_patches.ipynb #056113b6
+@_around(fastai.text.core, "_tokenize_files")
+def _tokenize(original: Callable, func: Callable, items: Any, path: Path, output_dir: Any = None, **options: Any) -> Any:
+    "All ranks set out to tokenize a folder into the same place. They take turns, so the first does the work."
+    target = Path(output_dir or path.parent / f"{path.name}_tok")
+    with FileLock(f"{target}.lock") if job_size() > 1 and os.access(target.parent, os.W_OK) else nullcontext():
+        return original(func, items, path, output_dir, **options)
+
+
+@_around(fastai.tabular.data.TabularDataLoaders, "from_df")
+def _from_df(original: Callable, cls: type, df: Any, *args: Any, **kwargs: Any) -> Any:
+    "fastai takes the default columns from a `set`, whose order differs between processes."
+    given = dict(zip(("path", "procs", "cat_names", "cont_names", "y_names", "y_block", "valid_idx"), args)) | kwargs
+    if job_size() > 1 and given.get("cont_names") is None:
+        given["cont_names"] = [name for name in df if name not in L(given.get("cat_names")) + L(given.get("y_names"))]
+    return original(cls, df, **given)
 
 # %% ../nbs/api/27_patches.ipynb #025e16ee
 _stock_trainers: WeakSet = WeakSet()

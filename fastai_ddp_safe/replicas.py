@@ -15,10 +15,10 @@ import numpy as np
 import torch
 from fastai.data.load import DataLoader
 from fastai.learner import Learner
-from fasttransform import Pipeline, retain_type
+from fasttransform import Pipeline
 from torch import Tensor
 
-from .batchnorm import plain
+from .batchnorm import of_type, plain
 from .collectives import World
 from .devices import Slot, place_learner, slots
 from .fingerprints import learner_modules, named_tensors
@@ -84,7 +84,7 @@ def set_transform_state(learn: Learner, state: Mapping[str, Any]) -> None:
             if ours.shape == theirs.shape and ours.is_contiguous():
                 ours.data.copy_(plain(theirs))
                 continue
-            theirs = retain_type(plain(theirs).to(ours.device), ours)
+            theirs = of_type(plain(theirs).to(ours.device), ours)
         if replace and theirs is not ours:
             replace(theirs)
 

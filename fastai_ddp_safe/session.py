@@ -23,7 +23,7 @@ from .randomness import adopt_rank0_streams
 from .rendezvous import meet
 from .signals import deferred_signals
 from .votes import is_agreed
-from .watchdog import GRACE, Watchdog
+from .watchdog import GRACE, Watchdog, connecting
 
 # %% ../nbs/api/08_session.ipynb #a45d5d9d
 _NEVER = timedelta(days=14)
@@ -62,10 +62,11 @@ def _connect(backend: str, timeout: float) -> World:
     if process.world and process.default_group is not None and process.default_group is dist.group.WORLD:
         return process.world
     store, rank, size = meet(timeout), job_rank(), job_size()
-    if not dist.is_initialized():
-        limit = timedelta(seconds=timeout + 600)
-        dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=limit)
-    world = World(rank, size, _new_group("gloo", timeout))
+    with connecting(rank, timeout):
+        if not dist.is_initialized():
+            limit = timedelta(seconds=timeout + 600)
+            dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=limit)
+        world = World(rank, size, _new_group("gloo", timeout))
     process.default_group, process.groups = dist.group.WORLD, {}
     process.watchdog = Watchdog(store, rank, size, world.pulse, world.is_gone)
     return world

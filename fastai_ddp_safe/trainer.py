@@ -51,7 +51,7 @@ class SafeDistributedTrainer(Callback):
         **kwargs: Any,  # accelerate's `cpu` and `kwargs_handlers`
     ):
         named = {name: value for name, value in locals().items() if name not in ("self", "kwargs")}
-        vars(self)["options"] = parse_options(**named, **kwargs)
+        self.options = parse_options(**named, **kwargs)
 
     @contextmanager
     def attached(self) -> Iterator[None]:

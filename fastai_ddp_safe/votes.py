@@ -14,7 +14,7 @@ import sys
 import time
 import traceback
 from collections.abc import Callable, Generator, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import lru_cache
 from typing import Any, NamedTuple, NoReturn
 
@@ -32,10 +32,11 @@ def digest(*values: Any) -> int:
     return int.from_bytes(hashlib.blake2b(repr(values).encode(), digest_size=6).digest(), "big")
 
 
+_Exchange = Generator[None, None, Tensor]
 label_digest = lru_cache(maxsize=4096)(digest)
 
 
-def exchange(group: Any, rank: int, size: int, mine: Tensor, tag: int = 0) -> Generator[None, None, Tensor]:
+def exchange(group: Any, rank: int, size: int, mine: Tensor, tag: int = 0) -> _Exchange:
     "Stack each rank's CPU tensor, in rank order. Every round doubles what a rank holds."
     held, count = mine.new_empty((size, *mine.shape)), 1
     held[0] = mine
@@ -50,7 +51,7 @@ def exchange(group: Any, rank: int, size: int, mine: Tensor, tag: int = 0) -> Ge
     return held.roll(rank, 0) if rank else held
 
 
-def finish(steps: Generator[None, None, Tensor]) -> Tensor:
+def finish(steps: _Exchange) -> Tensor:
     try:
         while True:
             next(steps)
@@ -180,13 +181,8 @@ class Voter:
                 GRACE, f"rank {self.rank} raised {type(error).__name__}{self.pulse.where()}:\n{trace}"
             )
         try:
-            if self._pending:
-                self._pending, pending = None, self._pending
-                try:
-                    pending()
-                except tuple(_CANCELS):
-                    if status != _ERROR:
-                        raise
+            with suppress(*_CANCELS if status == _ERROR else ()):  # an error outranks a cancel still to be counted
+                self.settle()
             name, origin = type(error).__name__, (self.cancel_origin,)
             self._count(name, origin, self._cast(name, origin, status), error)
             raise AssertionError("a vote with an objection always raises")
@@ -212,7 +208,7 @@ class Voter:
 
     def _cast(
         self, doing: str, values: tuple[float, ...], status: int = _FINE, optional: bool = False
-    ) -> Generator[None, None, Tensor]:
+    ) -> _Exchange:
         self.settle()
         pulse, (votes, calls, trail) = self.pulse, self.pulse.position
         rider = (1, self.rider()) if self.rider else (0, 0)
@@ -225,7 +221,7 @@ class Voter:
                 next(steps)
         return steps
 
-    def _collect(self, cast: Generator[None, None, Tensor]) -> list[_Ballot]:
+    def _collect(self, cast: _Exchange) -> list[_Ballot]:
         with self.talking():
             rows = finish(cast).tolist()
         return [_Ballot._make([*row[:-_VALUES], row[-_VALUES:]]) for row in rows]
@@ -244,7 +240,7 @@ class Voter:
         return self._gather(data, sizes.flatten().tolist())
 
     def _count(
-        self, doing: str, values: tuple[float, ...], cast: Generator, error: BaseException | None = None
+        self, doing: str, values: tuple[float, ...], cast: _Exchange, error: BaseException | None = None
     ) -> list[list[float]]:
         ballots = self._collect(cast)
         self._raise_faults(ballots, error)

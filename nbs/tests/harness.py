@@ -17,6 +17,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import cloudpickle
+import fastai.callback.core
 import numpy as np
 import torch
 
@@ -25,6 +26,10 @@ ROOT = HERE.parent.parent
 _WARM = ["fastai.vision.all", "fastai.text.all", "fastai.tabular.all", "fastai.collab", "fastai.distributed"]
 _forks = multiprocessing.get_context("forkserver")
 _forks.set_forkserver_preload(_WARM)
+# fastai makes these with the wrong module name, so they would be pickled as copies that its loop does not catch
+for _name, _cancel in vars(fastai.callback.core).items():
+    if _name.startswith("Cancel"):
+        _cancel.__module__ = "fastai.callback.core"
 
 
 def is_oracle():
@@ -179,7 +184,8 @@ def assert_close(actual, expected, tol, where="result"):
 def same_as_one_process(fn, sizes=(2, 3), tol=1e-5):
     "`fn` returns the oracle's value within `tol`, bit-identical on all ranks. Gives the last job's outcomes."
     for size in sizes:
-        expected, outcomes = run_oracle(fn, size), run_ranks(fn, size)
+        seed = dict(FASTAI_DDP_SEED=0) if size < 2 else None  # the import leaves one process unseeded
+        expected, outcomes = run_oracle(fn, size), run_ranks(fn, size, env=seed)
         assert_close(outcomes[0].value, expected, tol, f"on {size} ranks, result")
         for r, outcome in enumerate(outcomes[1:], 1):
             assert_close(outcome.value, outcomes[0].value, 0, f"on rank {r} of {size} against rank 0, result")

@@ -27,3 +27,17 @@ def toy_model(norm=nn.BatchNorm1d):
 def toy_learner(dls=None, model=None, **options):
     defaults = dict(loss_func=CrossEntropyLossFlat(), opt_func=partial(SGD, mom=0.9), lr=0.02, metrics=accuracy)
     return Learner(toy_dls() if dls is None else dls, toy_model() if model is None else model, **defaults | options)
+
+
+class SpareHead(nn.Module):
+    "`spare` never reaches the loss."
+
+    def __init__(self):
+        super().__init__()
+        self.body, self.head, self.spare = toy_model()[:3], nn.Linear(8, 3), nn.Linear(8, 2)
+
+    def forward(self, x):
+        return self.head(self.body(x))
+
+    def split(self):
+        return [list(self.body.parameters()), [*self.head.parameters(), *self.spare.parameters()]]
