@@ -5,12 +5,15 @@
 # %% auto #0
 __all__ = ['inference_key', 'Evaluation']
 
-# %% ../nbs/api/19_evaluation.ipynb #db147d6a
+# %% ../nbs/api/19_evaluation.ipynb #2fb38c7c
+import inspect
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
+from types import ModuleType
 from typing import Any
+from weakref import WeakValueDictionary
 
-from fastai.callback.core import Callback, GatherPredsCallback
+from fastai.callback.core import Callback, CancelValidException, GatherPredsCallback
 from fastai.data.load import DataLoader
 from fastai.learner import Learner, Metric, Recorder, replacing_yield
 from fastai.text.data import LMDataLoader
@@ -41,8 +44,9 @@ from .randomness import use_own_streams
 from .streams import Stream
 from .votes import digest
 
-# %% ../nbs/api/19_evaluation.ipynb #182000eb
+# %% ../nbs/api/19_evaluation.ipynb #9352756b
 _BATCH_EVENTS = ("before_batch", "after_pred", "after_loss", "after_batch")
+_OF_THE_BATCH = {"xb", "yb", "pred", "loss", "loss_grad", "iter", "n_iter", "opt", "dls"}
 _COLLECTORS = {"CollectDataCallback", "HookCallback", "TensorBoardProjectorCallback"}
 
 
@@ -53,9 +57,9 @@ def _may_collect(cb: Callback) -> bool:
     return bool(shipped) or any(is_users_code(handler(cb, event)) for event in _BATCH_EVENTS)
 
 
-def _contents(obj: Any, depth: int = 4) -> Iterator[tuple[Any, Any]]:
+def _contents(obj: Any, depth: int = 5) -> Iterator[tuple[Any, Any]]:
     "Each object that `obj` holds, with a mark that changes when it does."
-    if isinstance(obj, (Learner, nn.Module, DataLoader, type)):
+    if isinstance(obj, (Learner, nn.Module, DataLoader, type, ModuleType)):
         return
     if isinstance(obj, (int, float, str)):
         yield None, repr(obj)
@@ -73,15 +77,30 @@ def _contents(obj: Any, depth: int = 4) -> Iterator[tuple[Any, Any]]:
             yield from _contents(part, depth - 1)
 
 
+def _reach(cb: Callback) -> list[Any]:
+    reach: list[Any] = [cb]
+    for code in (inspect.unwrap(handler(cb, event)) for event in _BATCH_EVENTS):
+        if is_users_code(code) and inspect.isroutine(code) and hasattr(code, "__code__"):
+            with suppress(ValueError):  # a variable that is not set yet
+                variables = inspect.getclosurevars(code)
+                reach += [*variables.nonlocals.values(), *variables.globals.values()]
+            on_learner = [vars(cb.learn).get(name) for name in code.__code__.co_names if name not in _OF_THE_BATCH]
+            reach += [value for value in on_learner if not isinstance(value, Callback)]
+    return reach
+
+
 class _Collectors:
+    known: WeakValueDictionary = WeakValueDictionary()  # by id; found in an earlier pass, perhaps too late for it
+
     def __init__(self, learn: Learner):
-        self.before = [(cb, list(_contents(cb))) for cb in learn.cbs if _may_collect(cb)]
+        self.before = [(cb, list(_contents(_reach(cb)))) for cb in learn.cbs if _may_collect(cb)]
 
     def changed(self) -> list[str]:
-        def marks(contents: Iterable[tuple[Any, Any]]) -> list:
-            return [(id(obj), mark) for obj, mark in contents]
-
-        return [type(cb).__name__ for cb, before in self.before if marks(before) != marks(list(_contents(cb)))]
+        for cb, before in self.before:
+            now = list(_contents(_reach(cb)))
+            if [(id(obj), mark) for obj, mark in before] != [(id(obj), mark) for obj, mark in now]:
+                self.known[id(cb)] = cb
+        return [type(cb).__name__ for cb, _ in self.before if id(cb) in self.known]
 
 # %% ../nbs/api/19_evaluation.ipynb #2f969eea
 def inference_key(learn: Learner, dl: Any) -> int | None:
@@ -102,6 +121,11 @@ def _carries_state(model: nn.Module) -> bool:
     "Whether a batch depends on the one before. A text classifier resets itself."
     return hasattr(model, "reset") and not any(isinstance(m, SentenceEncoder) for m in model.modules())
 
+
+def _updates_statistics(model: nn.Module) -> bool:
+    "As a GAN does, which validates in training mode."
+    return any(m.training and getattr(m, "track_running_stats", False) for m in model.modules())
+
 # %% ../nbs/api/19_evaluation.ipynb #044d788c
 class Evaluation:
     def __init__(self, world: World, learn: Learner):
@@ -112,6 +136,7 @@ class Evaluation:
         self.held_back = False  # the recorder is to leave the unknown metrics to `_replay`
         self.collectors = _Collectors(learn)
         self.done: list[int] = []
+        self.cancelled_at: int | None = None
 
     def run(self, whole_set: Callable[[], None]) -> None:
         "Evaluate `learn.dl`. `whole_set` is the learner's own way to."
@@ -121,12 +146,7 @@ class Evaluation:
         saves = [cb for cb in _gatherers(learn) if cb.save_preds or cb.save_targs]
         watched, saving = map(any, world.vote("starting to evaluate", len(self.collectors.before), len(saves)))
         by_row = isinstance(self.dl, LMDataLoader) and not watched and self._can_cut_rows()
-        if (
-            world.size == 1
-            or saving
-            or (_carries_state(learn.model) or isinstance(self.dl, LMDataLoader))
-            and not by_row
-        ):
+        if saving or self._needs_every_batch(by_row):
             with ExitStack() as undo:
                 for cb, name in [(cb, name) for cb in saves for name in ("save_preds", "save_targs") if world.rank]:
                     undo.enter_context(contextmanager(replacing_yield)(cb, name, None))
@@ -138,12 +158,21 @@ class Evaluation:
             self._run_plan(watched, by_row)
             end_pass(self.dl)
 
+    def _needs_every_batch(self, by_row: bool) -> bool:
+        model = self.learn.model
+        if self.world.size == 1 or _updates_statistics(model):
+            return True
+        if names := [metric.name for metric in self.metrics if type(metric).accumulate is Metric.accumulate]:
+            announce(f"The metric {names[0]} is computed outside itself, so every rank evaluates the whole set.")
+            return True
+        return not by_row and (_carries_state(model) or isinstance(self.dl, LMDataLoader))
+
     def _can_cut_rows(self) -> bool:
         "A language model's batches are cut by row, so that each hidden state follows its own text."
         loss = self.learn.loss_func
         core = getattr(loss, "func", loss)
         plain = getattr(core, "weight", None) is None and getattr(core, "ignore_index", -100) == -100
-        means = known_kind(loss) in ("mean", "classes") and plain and all(map(is_row_mean, self.metrics))
+        means = known_kind(loss) == "mean" and plain and all(map(is_row_mean, self.metrics))
         return means and self.dl.bs >= self.world.size and not _gatherers(self.learn)
 
     def _run_stream(self, watched: bool, whole_set: Callable[[], None]) -> None:
@@ -179,20 +208,29 @@ class Evaluation:
             self.dl, [order for order in orders[first:] if order.number % world.size == world.rank], plan.seed, world
         )
         rounds = range(world.rank, len(orders) + world.rank, world.size)
-        self._deal(next(mine) if first <= number < len(orders) else Piece(number, None) for number in rounds)
+        self._deal(next(mine) if first <= n < len(orders) and self._goes_on else Piece(n, None) for n in rounds)
+
+    @property
+    def _goes_on(self) -> bool:
+        return self.cancelled_at is None
 
     def _run(self, pieces: Iterable[Piece]) -> None:
         for piece in pieces:
             if piece.batch is not None:
-                self.learn.one_batch(piece.number, piece.batch)
                 self.done.append(piece.number)
+                self.learn.one_batch(piece.number, piece.batch)
 
     def _deal(self, rounds: Iterable[Piece]) -> None:
         self.held_back = bool(self.unknown)
         for piece in rounds:
-            self._run([piece])
+            try:
+                self._run([piece] if self._goes_on else [])
+            except CancelValidException:
+                if not _gatherers(self.learn):
+                    raise
+                self.cancelled_at = piece.number  # `get_preds` returns the batches so far, which other ranks hold too
             if self.unknown:
-                self._replay(piece.batch is not None and len(self.learn.yb) > 0)
+                self._replay(self._goes_on and piece.batch is not None and len(self.learn.yb) > 0)
         self._merge()
 
     def _replay(self, has_batch: bool) -> None:
@@ -216,10 +254,17 @@ class Evaluation:
 
     def _merge(self) -> None:
         states = self._states()
-        ours = self.done, self.collectors.changed(), [getattr(holder, name) for holder, name in states]
-        numbers, changed, values = zip(*self.world.gather("finishing an evaluation", ours))
+        ours = self.done, self.cancelled_at, self.collectors.changed(), [getattr(*state) for state in states]
+        numbers, cancels, changed, values = zip(*self.world.gather("finishing an evaluation", ours))
+        last = min((number for number in cancels if number is not None), default=None)
+        numbers_kept = [[number for number in theirs if last is None or number <= last] for theirs in numbers]
         for (holder, name), parts in zip(states, zip(*values)):
             listed = name in ("inputs", "preds", "targs", "targets", "losses")
-            vars(holder)[name] = in_batch_order(list(parts), list(numbers)) if listed else added(list(parts))
+            vars(holder)[name] = in_batch_order(list(parts), numbers_kept) if listed else added(list(parts))
         if names := sorted({name for theirs in changed for name in theirs}):
-            announce(f"{', '.join(names)} keeps something from some validation batches, and saw only its own rank's.")
+            announce(
+                f"{', '.join(names)} keeps something from some validation batches, and this time saw only its own "
+                "rank's. From now on every rank evaluates them all."
+            )
+        if last is not None:
+            raise CancelValidException

@@ -5,16 +5,16 @@
 # %% auto #0
 __all__ = ['HandOn', 'ExtraLosses']
 
-# %% ../nbs/api/16_extras.ipynb #057e6fc1
+# %% ../nbs/api/16_extras.ipynb #d27a3d7a
 from collections.abc import Callable, Iterable
-from contextlib import nullcontext
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import torch
 from accelerate.utils import recursively_apply
 from fastai.callback.core import Callback
 from fastai.callback.training import GradientAccumulation
-from fastai.learner import Learner
+from fastai.learner import Learner, replacing_yield
 from fastai.torch_core import find_bs
 from torch import Tensor
 
@@ -77,10 +77,10 @@ class ExtraLosses(Callback):
         while True:
             with autocast:
                 loss = next(losses, None)
-            if loss is None:
+            # A backward cannot be taken back, so it waits for a vote. A rank with no more losses only votes.
+            if not any(step.world.vote("running extra losses", loss is not None)[0] if step else [loss is not None]):
                 return
-            if step:
-                step.backward_extra(lambda loss=loss: _like_main_loss(learn, step, loss).backward())
-            else:
-                _like_main_loss(learn, None, loss).backward()
-            learn.loss = plain(learn.loss) + plain(loss.detach())
+            if loss is not None:
+                with contextmanager(replacing_yield)(step, "is_weighted", True) if step else nullcontext():
+                    _like_main_loss(learn, step, loss).backward()
+                learn.loss = plain(learn.loss) + plain(loss.detach())

@@ -5,18 +5,20 @@
 # %% auto #0
 __all__ = ['known_kind', 'probe', 'Losses']
 
-# %% ../nbs/api/14_losses.ipynb #21bde15c
+# %% ../nbs/api/14_losses.ipynb #a69c9644
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
+from functools import partial
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from accelerate.utils import recursively_apply
 from fastai.callback.mixup import MixHandler
-from fastai.learner import Learner, replacing_yield
+from fastai.learner import Learner
 from fastai.losses import BaseLoss
-from torch import Tensor, nn
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from .batchnorm import plain
@@ -36,33 +38,32 @@ def known_kind(func: Any) -> str | None:
     if isinstance(mixer := getattr(func, "__self__", None), MixHandler):
         return getattr(mixer.old_lf, "reduction", "mean")
     core = _core(func)
-    if core is F.cross_entropy or core is F.nll_loss:
-        return "classes"
+    if getattr(core, "func", core) in (F.cross_entropy, F.nll_loss):
+        return core.keywords.get("reduction", "mean") if isinstance(core, partial) else "mean"
     if type(core).__name__ == "GANLoss":
-        return "mean"
+        return "own"
     if type(core).__module__ not in ("torch.nn.modules.loss", "fastai.losses") or isinstance(core, BaseLoss):
         return None
     reduction = getattr(core, "reduction", None)
-    if reduction != "mean":
-        return "mean" if reduction == "batchmean" else reduction
-    if isinstance(core, (nn.CrossEntropyLoss, nn.NLLLoss)):
-        return "classes"
-    return None if type(core).__name__ == "LabelSmoothingCrossEntropy" and core.weight is not None else "mean"
+    return "mean" if reduction == "batchmean" else reduction
 
+# %% ../nbs/api/14_losses.ipynb #bb40c02f
+class _GlobalClassMeans(TorchFunctionMode):
+    def __init__(self, world: World):
+        super().__init__()
+        self.world = world
 
-def _class_loss(world: World, func: Any, pred: Any, target: Tensor) -> Tensor:
-    "A sum over a global denominator: a slice whose targets are all ignored has no mean."
-    core = _core(func)
-    if isinstance(core, nn.Module):
-        with contextmanager(replacing_yield)(core, "reduction", "sum"):
-            total = func(pred, target)
-    else:
-        total = func(pred, target, reduction="sum")
-    target, weight = plain(target).long(), getattr(core, "weight", None)
-    counted = target != getattr(core, "ignore_index", -100)
-    mine = counted if weight is None else weight[target * counted] * counted
-    denominator = world.summed("the loss", mine.sum(dtype=torch.float64).view(1))
-    return total / (denominator[0] * world.step.row_share).to(total.dtype)
+    def __torch_function__(self, func: Callable, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:
+        options = kwargs or {}  # torch passes every option of these two by name
+        is_mean = (func is F.cross_entropy or func is F.nll_loss) and options["reduction"] == "mean"
+        if not is_mean or args[1].is_floating_point():
+            return func(*args, **options)
+        total = func(*args, **options | {"reduction": "sum"})
+        target, weight = plain(args[1]).long(), options["weight"]
+        counted = target != options["ignore_index"]
+        mine = counted if weight is None else plain(weight)[target * counted] * counted
+        denominator = self.world.summed("the loss", mine.sum(dtype=torch.float64).view(1))
+        return total / (denominator[0] * self.world.step.row_share).to(total.dtype)
 
 # %% ../nbs/api/14_losses.ipynb #99270bab
 class _DenominatorWatch(TorchDispatchMode):
@@ -77,7 +78,7 @@ class _DenominatorWatch(TorchDispatchMode):
             self.found |= any(index is not None and index.dtype == torch.bool for index in args[1])
         elif name in ("nll_loss_forward", "nll_loss2d_forward"):
             self.found |= args[3] == 1 and (args[2] is not None or args[4] != -100)  # reduction 1 is the mean
-        self.found |= name in ("masked_select", "nonzero")
+        self.found |= name in ("masked_select", "nonzero", "_local_scalar_dense", "item", "is_nonzero")
         return op(*args, **(kwargs or {}))
 
 
@@ -139,8 +140,8 @@ def probe(world: World, func: Callable, args: tuple) -> str:
     with world.alone(), _leaving_no_trace(func, world.device):
         possible = _possible_kinds(func, args, world.step.rows)
     if world.gathers_asked > asked:
-        possible = {"mean"}  # it gathers for itself
-    kinds = ("mean", "sum", "gather")
+        possible = {"own"}
+    kinds = ("own", "mean", "sum", "gather")
     votes = world.vote("probing the loss", *(kind in possible for kind in kinds))
     return next((kind for kind, ranks in zip(kinds, votes) if all(ranks)), "opaque")
 
@@ -152,10 +153,11 @@ class Losses:
     def __init__(self, world: World):
         self.world = world
         self.probed: dict[str, tuple[str, int]] = {}  # the kind of each unknown loss, and its number of calls
+        self.gathers_before = 0
 
     def kind(self, func: Any, args: tuple) -> str:
         if kind := known_kind(func):
-            return "mean" if kind == "classes" and args[1].is_floating_point() else kind
+            return kind
         name = f"{getattr(func, '__qualname__', type(func).__qualname__)} {getattr(func, 'reduction', '')}".strip()
         kind, calls = self.probed.get(name, ("", 0))
         if kind in ("", "mean", "sum") and (calls < _FIRST_PROBES or calls % _PROBE_EVERY == 0):
@@ -171,21 +173,21 @@ class Losses:
     def compute(self, func: Any, args: tuple) -> Any:
         world = self.world
         kind = self.kind(func, args)
-        if kind == "classes":
-            return _class_loss(world, func, *args)
         if kind == "gather" and (gathered := gather_rows(world, args)) is not None:
             with world.alone():
                 return func(*gathered)
-        if kind in ("gather", "opaque"):
+        if kind in ("gather", "opaque") and world.gathers_asked == self.gathers_before:  # else the model has gathered
             announce(
                 "The loss cannot be examined or gathered, so it is taken for a mean over rows. If it averages over "
                 "something else, such as tokens, pass `loss_weight=lambda learn: <that count>`."
             )
-        return func(*args) / world.step.row_share if kind == "sum" else func(*args)
+        with _GlobalClassMeans(world) if kind == "mean" else nullcontext():
+            loss = func(*args)
+        return loss / world.step.row_share if kind == "sum" else loss
 
     @contextmanager
     def standing_in(self, learn: Learner) -> Iterator[None]:
-        func = learn.loss_func
+        func, self.gathers_before = learn.loss_func, self.world.gathers_asked
         learn.loss_func = stand_in = _StandIn(func, self)
         try:
             yield
