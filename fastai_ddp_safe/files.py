@@ -5,8 +5,9 @@
 # %% auto #0
 __all__ = ['atomic_file', 'write', 'call_site', 'due_from_rank0', 'read']
 
-# %% ../nbs/api/21_files.ipynb #bc5bd39e
+# %% ../nbs/api/21_files.ipynb #a7c844bf
 import atexit
+import glob
 import io
 import os
 import shutil
@@ -26,7 +27,17 @@ from .rendezvous import has_store, job_store, polling
 from .session import active_world, on_entry, process
 from .votes import digest
 
-# %% ../nbs/api/21_files.ipynb #71f0f302
+# %% ../nbs/api/21_files.ipynb #99f211fd
+def _clear_leftovers(folder: Path, prefix: str) -> None:
+    "Remove what writers of this file left behind when they were killed."
+    for leftover in folder.glob(f"{glob.escape(prefix)}*.partial"):
+        with suppress(OSError, ValueError, OverflowError):
+            try:
+                os.kill(int(leftover.stem.removeprefix(prefix)), 0)  # only asks whether it lives
+            except ProcessLookupError:
+                leftover.unlink()
+
+
 @contextmanager
 def atomic_file(path: Path) -> Iterator[IO[bytes]]:
     path = Path(os.path.realpath(path))  # write through a link, as `open` does
@@ -34,7 +45,8 @@ def atomic_file(path: Path) -> Iterator[IO[bytes]]:
         with open(path, "wb") as device:
             yield device
         return
-    partial, world = path.with_name(f".{path.name[:200]}.{os.getpid()}.partial"), active_world()
+    _clear_leftovers(path.parent, prefix := f".{path.name[:200]}.")
+    partial, world = path.with_name(f"{prefix}{os.getpid()}.partial"), active_world()
     try:
         with world.pulse.excused() if world else nullcontext(), open(partial, "wb") as file:
             yield file
@@ -119,7 +131,7 @@ def _wait_for_rank0(path: Path) -> None:
     _tell(this_read, connect=not path.exists())
     if job_rank() == 0 or not (due or has_store() or not path.exists()):
         return
-    written_at = None
+    written_at, timed_out = None, False
     with suppress(OSError, RuntimeError):  # the store ends with rank 0, which has then written all that it will
         store = job_store(process.timeout)
         for _ in polling(process.timeout, f"rank 0 to write {path}"):
@@ -131,7 +143,8 @@ def _wait_for_rank0(path: Path) -> None:
                 written_at = written_at or time.monotonic()
                 if time.monotonic() - written_at > _AFTER_WRITE:
                     return
-    if due and not path.exists():
+        timed_out = True
+    if due and (timed_out or not path.exists()):  # an older file must not stand in for it
         raise TimeoutError(f"Rank 0 did not write {path} within {process.timeout:g} s. See its output.")
 
 # %% ../nbs/api/21_files.ipynb #81801ce8

@@ -8,11 +8,13 @@ __all__ = ['polling', 'has_store', 'job_store', 'meet']
 # %% ../nbs/api/01_rendezvous.ipynb #b4c558b7
 import os
 import socket
+import struct
 import sys
 import threading
 import time
 import uuid
 from collections.abc import Iterator
+from contextlib import suppress
 from datetime import timedelta
 from typing import Any
 
@@ -23,6 +25,7 @@ from .launcher import job_rank, job_size, master_address
 # %% ../nbs/api/01_rendezvous.ipynb #d0640e10
 _ANSWER_SECONDS = 15
 _NOTICE_SECONDS = 20
+_SIGNATURE = "fastai_ddp_safe/served"
 
 
 def polling(timeout: float, waiting_for: str) -> Iterator[None]:
@@ -60,7 +63,20 @@ def _tcp_store(host: str, port: int, serve: bool, timeout: float) -> dist.Store 
     thread.join(_ANSWER_SECONDS)
     return outcome[0] if outcome else TimeoutError(f"no answer in {_ANSWER_SECONDS} s")
 
-# %% ../nbs/api/01_rendezvous.ipynb #0e82980e
+# %% ../nbs/api/01_rendezvous.ipynb #0aa017e2
+def _rank0_serves() -> bool:
+    return os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True" and not dist.is_initialized()
+
+
+def _port_taken(detail: object) -> ConnectionError:
+    host, port = master_address()
+    return ConnectionError(
+        f"Rank {job_rank()} could not meet the others at {host}:{port}: another program has taken port {port}, or that "
+        f"is not the address of rank 0's machine ({str(detail).splitlines()[0]}). Set MASTER_PORT to a free port on "
+        "every rank, or start with `fastai-ddp run`, which picks one."
+    )
+
+
 def _connect(timeout: float) -> dist.Store:
     host, port = master_address()
     rank, where = job_rank(), f"{host}:{port}"
@@ -72,11 +88,11 @@ def _connect(timeout: float) -> dist.Store:
         )
     store = _tcp_store(host, port, serve, timeout)
     if isinstance(store, Exception):
-        raise ConnectionError(
-            f"Rank {rank} could not meet the others at {where}: another program has taken port {port}, or that is not "
-            f"the address of rank 0's machine ({str(store).splitlines()[0]}). Set MASTER_PORT to a free port on every "
-            "rank, or start with `fastai-ddp run`, which picks one."
-        )
+        raise _port_taken(store)
+    if serve:
+        store.set(_SIGNATURE, "")
+    elif _rank0_serves() and not any(store.check([_SIGNATURE]) for _ in polling(_ANSWER_SECONDS, "rank 0")):
+        raise _port_taken("the store there belongs to another job")
     return store
 
 
@@ -87,59 +103,123 @@ def has_store() -> bool:
     return os.getpid() in _stores
 
 
-def job_store(timeout: float) -> dist.Store:
-    "This job's store. Rank 0 never waits for it."
+def _lasting_store(timeout: float) -> dist.Store:
+    "What is written here outlasts a restart by torchrun."
     if not has_store():
         own_address = dist.is_initialized() and not {"RANK", "WORLD_SIZE", "MASTER_PORT"} <= os.environ.keys()
         store = dist.distributed_c10d._get_default_store() if own_address else _connect(timeout)
-        attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
-        _stores[os.getpid()] = dist.PrefixStore(f"fastai_ddp_safe/{attempt}", store)
+        _stores[os.getpid()] = dist.PrefixStore("fastai_ddp_safe", store)
     return _stores[os.getpid()]
 
-# %% ../nbs/api/01_rendezvous.ipynb #29a53675
+
+def job_store(timeout: float) -> dist.Store:
+    "This attempt's part of the store. Rank 0 never waits for it."
+    return dist.PrefixStore(os.environ.get("TORCHELASTIC_RESTART_COUNT", "0"), _lasting_store(timeout))
+
+# %% ../nbs/api/01_rendezvous.ipynb #d9956746
+_SIOCGIFADDR = 0x8915
+
+
+def _outward_address(host: str) -> str:
+    "The IPv4 address of `host`, or nothing if it has none that another machine could use."
+    with suppress(OSError):
+        if not (address := socket.gethostbyname(host)).startswith("127."):
+            return address
+    return ""
+
+
+def _interface_towards(address: str) -> str:
+    import fcntl
+
+    with suppress(OSError), socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as probe:
+        probe.connect((address, 1))  # looks up the route, and sends nothing
+        ours = socket.inet_aton(probe.getsockname()[0])
+        for _, name in socket.if_nameindex():
+            with suppress(OSError):  # it may have no address
+                if fcntl.ioctl(probe, _SIOCGIFADDR, struct.pack("256s", name.encode()))[20:24] == ours:
+                    return name
+    return ""
+
+
+def _choose_interface(meeting: dist.Store) -> None:
+    if sys.platform != "linux" or "GLOO_SOCKET_IFNAME" in os.environ or not meeting.check(["master"]):
+        return
+    if not _outward_address(socket.gethostname()) and (name := _interface_towards(meeting.get("master").decode())):
+        os.environ["GLOO_SOCKET_IFNAME"] = name
+
+# %% ../nbs/api/01_rendezvous.ipynb #50197bc6
+_attended: set[str] = set()
+_SAME_VARIABLES = (
+    "Start every rank with its own RANK and the same WORLD_SIZE, MASTER_ADDR and MASTER_PORT, on a port that no other "
+    "job uses"
+)
+
+
+def _place() -> str:
+    return f"{os.environ.get('MASTER_ADDR', 'the store')}:{os.environ.get('MASTER_PORT', '')}"
+
+
 def _missing_message(missing: list[int], timeout: float) -> str:
-    where = f"{os.environ.get('MASTER_ADDR', 'the store')}:{os.environ.get('MASTER_PORT', '')}"
     return (
-        f"{', '.join(f'rank {r}' for r in missing)} of {job_size()} did not join at {where} within {timeout:g} s. "
-        "Start every rank with its own RANK and the same WORLD_SIZE, MASTER_ADDR and MASTER_PORT, on a port that no "
-        "other job uses, and look in the missing rank's output for an error. If it is only slow, raise `timeout`."
+        f"{', '.join(f'rank {r}' for r in missing)} of {job_size()} did not join at {_place()} within {timeout:g} s. "
+        f"{_SAME_VARIABLES}, and look in the missing rank's output for an error. If it is only slow, raise `timeout`."
     )
 
 
-def _host_meeting(store: dist.Store, timeout: float) -> str:
-    name = uuid.uuid4().hex
-    store.set("meeting", name)
-    missing = list(range(1, job_size()))
-    for _ in polling(timeout, "the other ranks to join"):
-        if not (missing := [r for r in missing if not store.check([f"{name}/here/{r}"])]):
-            for r in range(1, job_size()):
-                store.set(f"{name}/echo/{r}", store.get(f"{name}/here/{r}").decode())
-            return name
-    store.set(f"{name}/failed", message := _missing_message(missing, timeout))
-    time.sleep(1)  # the store may end with this process
-    raise TimeoutError(message)
+def _sizes_message(rank: int, size: int | str, size0: int | str) -> str:
+    return f"At {_place()}, rank 0 has WORLD_SIZE={size0}, but rank {rank} has WORLD_SIZE={size}. {_SAME_VARIABLES}."
 
 
-def _attend_meeting(store: dist.Store, timeout: float) -> str:
-    rank, token, name = job_rank(), uuid.uuid4().hex, ""
+def _host_meeting(store: dist.Store, timeout: float) -> dist.Store:
+    store.set("meeting", name := f"{job_size()} {uuid.uuid4().hex}")
+    meeting, tokens, missing = dist.PrefixStore(name, store), dict[int, str](), list(range(1, job_size()))
     for _ in polling(timeout, "the other ranks to join"):
-        if not store.check(["meeting"]):
-            continue
-        name = store.get("meeting").decode()
-        store.set(f"{name}/here/{rank}", token)
-        if store.check([f"{name}/echo/{rank}"]) and store.get(f"{name}/echo/{rank}").decode() == token:
-            return name
-        if store.check([f"{name}/failed"]):
-            raise TimeoutError(store.get(f"{name}/failed").decode())
-    missing = [r for r in range(1, job_size()) if name and not store.check([f"{name}/here/{r}"])]
+        tokens |= {r: meeting.get(f"here/{r}").decode() for r in missing if meeting.check([f"here/{r}"])}
+        odd = [(r, token.split()[0]) for r, token in tokens.items() if token.split()[0] != str(job_size())]
+        if not (missing := [r for r in missing if r not in tokens]) or odd:
+            break
+    answer = _sizes_message(*odd[0], job_size()) if odd else _missing_message(missing, timeout) if missing else ""
+    for token in tokens.values():
+        meeting.set(f"answer/{token}", answer)
+    if answer:
+        time.sleep(1)  # the store may end with this process
+        raise ValueError(answer) if odd else TimeoutError(answer)
+    return meeting
+
+
+def _take_seat(store: dist.Store, name: str, token: str) -> dist.Store:
+    meeting = dist.PrefixStore(name, store)
+    if master := _outward_address(os.environ.get("MASTER_ADDR", "localhost")):
+        meeting.set("master", master)  # rank 0's own machine may know that name as loopback
+    seated = meeting.compare_set(f"here/{job_rank()}", "", token).decode() == token
+    if _rank0_serves():  # so no restart can have left this meeting behind
+        if not seated:
+            raise _port_taken(f"another process has joined as rank {job_rank()}")
+        if (size0 := name.split()[0]) != str(job_size()):
+            raise ValueError(_sizes_message(job_rank(), job_size(), size0))
+    return meeting
+
+
+def _attend_meeting(store: dist.Store, timeout: float) -> dist.Store:
+    token, meeting = f"{job_size()} {uuid.uuid4().hex}", None
+    for _ in polling(timeout, "the other ranks to join"):
+        if store.check(["meeting"]) and (name := store.get("meeting").decode()) not in _attended:
+            _attended.add(name)
+            meeting = _take_seat(store, name, token)
+        if meeting and meeting.check([f"answer/{token}"]):
+            if answer := meeting.get(f"answer/{token}").decode():
+                raise ConnectionError(answer)
+            return meeting
+    missing = [r for r in range(1, job_size()) if meeting and not meeting.check([f"here/{r}"])]
     raise TimeoutError(_missing_message(missing or [0], timeout))
 
 
 def meet(timeout: float) -> dist.Store:
     "Wait until all ranks are here. Gives a part of the store that no earlier attempt has used."
-    store = job_store(timeout)
     try:
-        name = (_attend_meeting if job_rank() else _host_meeting)(store, timeout)
+        meeting = (_attend_meeting if job_rank() else _host_meeting)(_lasting_store(timeout), timeout)
+        _choose_interface(meeting)
     except dist.DistError as error:
-        raise ConnectionError(f"Rank 0 ended before the ranks had met: see its output. ({error})") from None
-    return dist.PrefixStore(name, store)
+        message = f"Rank 0 at {_place()} ended before the ranks had met: see its output. ({error})"
+        raise ConnectionError(message) from None
+    return meeting

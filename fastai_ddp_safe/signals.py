@@ -8,28 +8,41 @@ __all__ = ['deferred_signals']
 # %% ../nbs/api/03_signals.ipynb #74899340
 import os
 import signal
+import sys
 import threading
 import time
+import traceback
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from types import FrameType
 
-from .watchdog import Pulse
+from .watchdog import SHOW_STACK, Pulse
 
 # %% ../nbs/api/03_signals.ipynb #ecbf2d32
 _deferred: set[int] = set()
 
 
+def _show_stack(thread: int) -> None:
+    "Say where a loader worker is, unless it is waiting for work."
+    frames = traceback.extract_stack(sys._current_frames().get(thread))
+    if any(frame.name == "fetch" for frame in frames):
+        lines = "".join(traceback.format_list(frames[-6:]))
+        os.write(2, f"Its loader worker (pid {os.getpid()}) is stuck on:\n{lines}".encode(errors="replace"))
+
+
 def _obey_parent_alone() -> None:
-    if not _deferred or not hasattr(signal, "sigwaitinfo"):
+    if not _deferred or not hasattr(signal, "sigtimedwait"):
         return
-    numbers, parent = set(_deferred), os.getppid()
+    numbers, parent, main = {*_deferred, SHOW_STACK}, os.getppid(), threading.get_ident()
     _deferred.clear()
     signal.pthread_sigmask(signal.SIG_BLOCK, numbers)
 
     def wait() -> None:
-        while signal.sigwaitinfo(numbers).si_pid != parent:
-            pass
+        while os.getppid() == parent:
+            if (received := signal.sigtimedwait(numbers, 0.5)) and received.si_pid == parent:
+                if received.si_signo != SHOW_STACK:
+                    break
+                _show_stack(main)
         os._exit(0)  # as torch's workers do when their parent ends them
 
     threading.Thread(target=wait, daemon=True).start()
