@@ -186,6 +186,7 @@ CONTENDERS = dict(
     ours_sync_bn=partial(ours, sync_bn=True),
     ours_checkpointing=ours_checkpointing,
 )
+_OUTSIDE_STEPS = [("start", "running"), ("last", "trained"), ("validated", "end")]
 
 
 def measure(contender, task):
@@ -200,7 +201,7 @@ def measure(contender, task):
     if "validated" in clock.moments:
         found["train"] = clock.between("epoch", "trained")
         found["validation"] = clock.between("trained", "validated")
-        found["fixed"] = clock.between("start", "end") - found["step"] * clock.done - found["validation"] * task.epochs
+        found["fixed"] = sum(clock.between(*span) for span in _OUTSIDE_STEPS)
     if task.epochs > 2:
         starts = clock.moments["epoch"][1:]  # the first epoch is the warm-up
         found["epoch"] = (starts[-1] - starts[0]) / (len(starts) - 1)

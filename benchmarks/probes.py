@@ -32,6 +32,8 @@ class Clock:
 
     def step_done(self):
         self.done += 1
+        if self.done == 1:
+            self.mark("running")
         if self.done == self.warmup:
             for probe in self.probes:
                 self._active.enter_context(probe(self.found, self.steps))
@@ -75,9 +77,9 @@ def wire(found, steps):
 @contextmanager
 def collectives(found, steps):
     "Calls into torch.distributed per step. The profiler also sees those that DDP makes from C++."
-    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+    with torch.autograd.profiler.profile(use_kineto=True) as profile:
         yield
-    names = Counter(event.name for event in profile.events() if event.name.startswith("c10d::"))
+    names = Counter(event.name() for event in profile.kineto_results.events() if event.name().startswith("c10d::"))
     found["calls"] = {name.removeprefix("c10d::").strip("_"): n / steps for name, n in sorted(names.items())}
 
 
