@@ -69,7 +69,8 @@ def _children(obj: Any) -> tuple[Any, list]:
     if isinstance(obj, _OPAQUE) or type(obj).__module__.split(".")[0] in ("plum", "pandas", "spacy", "logging"):
         return (), []
     if not isinstance(obj, (list, tuple, L, dict)):
-        obj = getattr(obj, "__dict__", {})
+        obj = getattr(obj, "__dict__", None)
+        obj = obj if isinstance(obj, dict) else {}  # an annotation such as `list[int]` shows its class's
     keys = list(obj) if isinstance(obj, dict) else list(range(len(obj)))
     return obj, keys if len(keys) <= _LONG or isinstance(obj[keys[0]], Tensor) else []
 

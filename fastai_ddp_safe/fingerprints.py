@@ -6,8 +6,8 @@
 __all__ = ['data_digest', 'named_tensors', 'learner_modules', 'model_facts', 'data_facts', 'first_difference',
            'refuse_differences']
 
-# %% ../nbs/api/09_fingerprints.ipynb #739bd101
-from collections.abc import Iterator, Mapping
+# %% ../nbs/api/09_fingerprints.ipynb #0d4695b4
+from collections.abc import Iterator, Mapping, Sized
 from contextlib import suppress
 from numbers import Number
 from pathlib import PurePath
@@ -71,12 +71,11 @@ _TORCH_PARTS = ("dataset", "indices", "tensors", "datasets")
 
 
 def _custom_summary(dataset: Any) -> Any:
-    "A dataset of the user's own class counts by its attributes with a row for each item, as first seen: some are caches."
+    "A user's dataset counts by its attributes with a row for each item, as first seen: some are caches."
     if id(dataset) not in _first_sight:
         rowlike = (list, L, np.ndarray, Tensor, pd.DataFrame, pd.Series)
-        parts = [
-            v for v in getattr(dataset, "__dict__", {}).values() if isinstance(v, rowlike) and getattr(v, "ndim", 1)
-        ]
+        attributes = getattr(dataset, "__dict__", {}).values()
+        parts = [v for v in attributes if isinstance(v, rowlike) and getattr(v, "ndim", 1) > 0]
         _first_sight[id(dataset)] = digest([_summary(v) for v in parts if len(v) == len(dataset)])
         finalize(dataset, _first_sight.pop, id(dataset))
     return _first_sight[id(dataset)]
@@ -126,15 +125,27 @@ def model_facts(learn: Learner) -> dict[str, str]:
     return {f"model: {name}": f"{tuple(t.shape)} {t.dtype}" for name, t in tensors.items()}
 
 
+def _sampled(dl: Any) -> list:
+    "The items that a torch loader's sampler is held to: a script may split one dataset that way."
+    sampler = getattr(getattr(dl, "batch_sampler", None), "sampler", None)
+    indices: Any = getattr(sampler, "indices", sampler)
+    is_fixed = isinstance(indices, (list, tuple, range, L, np.ndarray, Tensor))
+    return sorted(map(str, indices.tolist() if hasattr(indices, "tolist") else indices)) if is_fixed else []
+
+
 def data_facts(learn: Learner, is_stream: Any) -> dict[str, str]:
-    "Streams are left out: they may differ by rank, and cannot be looked into."
+    "Iterable datasets and ready-made batches are left out: they may differ by rank."
     facts = {}
     for name, dl in zip(("training", "validation"), learn.dls.loaders):
-        if not is_stream(dl):
-            facts[f"data length: {name} set"] = f"{len(dl.dataset)} items"
-            facts[f"split: {name} items"] = f"digest {data_digest(dl.dataset)[0]:x}"
+        dataset = getattr(dl, "dataset", None)
+        if isinstance(dataset, Sized) and (not is_stream(dl) or (getattr(dl, "indexed", False) and dl.bs)):
+            facts[f"data length: {name} set"] = f"{len(dataset)} items"
+            items = data_digest(dataset)[0], _sampled(dl)
+            facts[f"split: {name} items"] = f"digest {digest(items):x}"
+        if isinstance(dataset, Tabular):
+            facts[f"order: {name} columns"] = str(list(dataset.all_col_names))
     vocab = getattr(learn.dls, "vocab", None), getattr(learn.dls, "classes", None)
-    return facts | {"split: vocabulary": f"digest {digest(_words(vocab)):x}"}
+    return facts | {"order: vocabulary": f"digest {digest(_words(vocab)):x}"}
 
 
 def _words(vocab: Any) -> Any:
@@ -147,12 +158,18 @@ _FIXES = {
     "model": "Build the same model on every rank.",
     "data length": "Give every rank the whole dataset; the context shares it out.",
     "split": "Give the splitter a seed, import fastai_ddp_safe before building the loaders, and sort lists of files.",
+    "order": "Build it alike on every rank. A `set` of names has another order in each process: use `sorted`.",
 }
+
+
+def _precedence(name: str) -> int:
+    "Causes come before effects: the split decides the vocabulary, which decides the shapes of layers."
+    return {"data length": 0, "split": 1, "order": 2}.get(name.split(":")[0], 3)
 
 
 def first_difference(ours: Mapping[str, str], theirs: Mapping[str, str]) -> tuple[str, str, str] | None:
     "The first fact on which the two differ, and what each has."
-    for name in {**ours, **theirs}:
+    for name in sorted({**ours, **theirs}, key=_precedence):
         if ours.get(name) != theirs.get(name):
             return name, ours.get(name, "none"), theirs.get(name, "none")
     return None

@@ -10,11 +10,13 @@ __all__ = ['is_stream', 'refuse_sharded', 'Grouped', 'unwrapped', 'drops_last', 
 import math
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from copy import copy
 from typing import Any, NamedTuple
+from weakref import WeakKeyDictionary
 
 import torch
 from fastai.data.load import DataLoader
-from fastai.text.data import LMDataLoader
+from fastai.text.data import LMDataLoader, SortedDL
 from fastai.torch_core import to_device
 from fastcore.basics import GetAttr, chunked, noop
 from torch.utils import data as torch_data
@@ -55,7 +57,8 @@ class Grouped(GetAttr):
     _default = "dl"
 
     def __init__(self, dl: Any, group: int):
-        self.dl, self.group, self.length = dl, group, None
+        self.dl, self.group = dl, group
+        self.length: int | None = None  # of the longest shard, if the stream shards itself
 
     def __iter__(self) -> Iterator:
         return iter(self.dl)
@@ -75,7 +78,7 @@ def drops_last(dl: Any) -> bool:
 
 @contextmanager
 def widened(dl: Any, factor: int, device: torch.device) -> Iterator[Any]:
-    if is_stream(dl) or not isinstance(dl, DataLoader):
+    if not isinstance(dl, (LMDataLoader, SortedDL) if is_stream(dl) else DataLoader):
         yield Grouped(dl, factor)
         return
     wide = {"bs": dl.bs * factor}
@@ -86,12 +89,19 @@ def widened(dl: Any, factor: int, device: torch.device) -> Iterator[Any]:
     narrow = {name: getattr(dl, name) for name in wide}
     vars(dl).update(wide)
     try:
-        yield dl
+        yield Grouped(dl, 1) if is_stream(dl) else dl
     finally:
         if dl.bs == wide["bs"]:  # else it is the user's own assignment
             vars(dl).update(narrow)
 
-# %% ../nbs/api/10_loaders.ipynb #1957c707
+# %% ../nbs/api/10_loaders.ipynb #b3f855fb
+_last_seeds: WeakKeyDictionary = WeakKeyDictionary()  # of the loaders that keep their workers
+
+
+def _keeps_workers(dl: Any) -> bool:
+    return isinstance(dl, torch_data.DataLoader) and dl.persistent_workers
+
+
 def _generators(dl: Any) -> list[torch.Generator]:
     found = [getattr(holder, "generator", None) for holder in _samplers(dl)]
     return [generator for generator in found if isinstance(generator, torch.Generator)]
@@ -101,6 +111,8 @@ def loader_state(dl: Any) -> dict[str, Any]:
     "What the next order depends on, besides the global random streams."
     dl = unwrapped(dl)
     state: dict[str, Any] = {"generators": [generator.get_state() for generator in _generators(dl)]}
+    if _keeps_workers(dl):
+        state["seed"] = _last_seeds.get(dl, dl._iterator._base_seed if dl._iterator is not None else None)
     if isinstance(dl, DataLoader):
         state["rng"] = dl.rng.getstate()
     if isinstance(dl, LMDataLoader):
@@ -112,6 +124,8 @@ def set_loader_state(dl: Any, state: dict[str, Any]) -> None:
     dl = unwrapped(dl)
     for generator, saved in zip(_generators(dl), state["generators"]):
         generator.set_state(saved)
+    if _keeps_workers(dl):
+        _last_seeds[dl] = state.get("seed")
     if isinstance(dl, DataLoader) and "rng" in state:
         dl.rng.setstate(state["rng"])
     if isinstance(dl, LMDataLoader) and len(state.get("texts", ())) == len(dl.items):
@@ -141,17 +155,28 @@ class Plan(NamedTuple):
         return total
 
 
+def _draw_seed(dl: Any) -> int:
+    "torch draws a seed each time that it starts workers, or would: for persistent ones, once."
+    if _keeps_workers(dl) and _last_seeds.get(dl) is not None:
+        seed = digest(_last_seeds[dl])
+    else:
+        generator = None if isinstance(dl, DataLoader) else dl.generator
+        seed = int(torch.empty((), dtype=torch.int64, device="cpu").random_(generator=generator))
+    if _keeps_workers(dl):
+        _last_seeds[dl] = seed
+    return seed
+
+
 def draw_plan(dl: Any) -> Plan:
     "The indices of each batch. It draws random numbers just as iterating over `dl` would."
     dl = unwrapped(dl)
     if isinstance(dl, DataLoader):
         dl.randomize()
         dl.before_iter()
-        indices, generator = dl.get_idxs(), None
-        batches = chunked(indices, dl.bs, dl.drop_last)
+        batches = chunked(dl.get_idxs(), dl.bs, dl.drop_last)
     else:
-        batches, generator = iter(dl.batch_sampler), dl.generator
-    seed = int(torch.empty((), dtype=torch.int64, device="cpu").random_(generator=generator))
+        batches = iter(dl.batch_sampler)
+    seed = _draw_seed(dl)
     return Plan([list(batch) for batch in batches], seed)
 
 # %% ../nbs/api/10_loaders.ipynb #45adb999
@@ -207,16 +232,33 @@ class _Fetcher(torch_data.Dataset):
         return dict(batch=dl.collate_fn(items), skipped=False)
 
 
-def _fetch(dl: Any, jobs: list[tuple[int, list]]) -> Iterator[dict[str, Any]]:
+def _runner(dl: Any, jobs: list[tuple[int, list]]) -> torch_data.DataLoader:
+    "A torch loader that does `jobs` with the workers and pinning that `dl` asks for."
     owner, fetcher = dl.fake_l if isinstance(dl, DataLoader) else dl, _Fetcher(dl)
-    if not jobs or not (owner.num_workers or owner.pin_memory):
-        return map(fetcher.__getitem__, jobs)
     options = {name: getattr(owner, name) for name in ("num_workers", "pin_memory", "timeout")}
     if owner.num_workers:
         options |= dict(prefetch_factor=owner.prefetch_factor, worker_init_fn=fetcher.start_worker)
-        options |= dict(multiprocessing_context=None if owner is not dl else dl.multiprocessing_context)
+    if owner is dl:
+        options |= dict(multiprocessing_context=dl.multiprocessing_context, persistent_workers=dl.persistent_workers)
     generator = torch.Generator().manual_seed(jobs[0][0])
-    return iter(torch_data.DataLoader(fetcher, None, sampler=jobs, collate_fn=noop, generator=generator, **options))
+    return torch_data.DataLoader(fetcher, None, sampler=jobs, collate_fn=noop, generator=generator, **options)
+
+
+_kept_runners: WeakKeyDictionary = WeakKeyDictionary()
+
+
+def _fetch(dl: Any, jobs: list[tuple[int, list]]) -> Iterator[dict[str, Any]]:
+    owner = dl.fake_l if isinstance(dl, DataLoader) else dl
+    if not jobs or not (owner.num_workers or owner.pin_memory):
+        return map(_Fetcher(dl).__getitem__, jobs)
+    if not _keeps_workers(dl):
+        return iter(_runner(dl, jobs))
+    if dl not in _kept_runners:
+        twin = copy(dl)  # so that the workers end when `dl` is dropped
+        twin._iterator = None
+        _kept_runners[dl] = _runner(twin, jobs)
+    _kept_runners[dl].sampler[:] = jobs
+    return iter(_kept_runners[dl])
 
 
 def _transformed(dl: DataLoader, batch: Any, device: torch.device) -> Any:
@@ -232,10 +274,24 @@ class Piece(NamedTuple):
     whole: bool = False
 
 
+def _next(fetching: Iterator[dict[str, Any]], order: Order) -> dict[str, Any]:
+    try:
+        return next(fetching)
+    except Exception as error:
+        if not order.whole or len(order.indices) == 1:
+            raise
+        raise RuntimeError(
+            f"Batch {order.number} has fewer items than there are ranks, so each rank loads all {len(order.indices)} "
+            "as one batch, which failed. If items of different sizes cannot share a batch, pass `drop_last=True`."
+        ) from error
+
+
 def load(dl: Any, orders: list[Order], seed: int, world: World) -> Iterator[Piece]:
     dl = unwrapped(dl)
     jobs = [(digest(seed, order.number, world.rank), order.indices) for order in orders]
-    for fetched, order in zip(_fetch(dl, jobs), orders):
+    fetching = _fetch(dl, jobs)
+    for order in orders:
+        fetched = _next(fetching, order)
         batch = fetched["batch"]
         if fetched["skipped"]:
             announce("A skipped item leaves its batch short; one process would refill it from the next.", any_rank=True)

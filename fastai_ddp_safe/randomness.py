@@ -35,9 +35,9 @@ def _byte_tensor(data: bytes) -> torch.Tensor:
 
 
 def set_random_state(state: dict[str, Any], device: torch.device) -> None:
-    name, keys, *rest = state["numpy"]
+    name, keys, position, has_gauss, gauss = state["numpy"]
     random.setstate(state["python"])
-    np.random.set_state((name, np.frombuffer(keys, np.uint32), *rest))
+    np.random.set_state((name, np.frombuffer(keys, np.uint32), position, has_gauss, gauss))
     torch.set_rng_state(_byte_tensor(state["torch"]))
     if device.type == "cuda" and "cuda" in state:
         torch.cuda.set_rng_state(_byte_tensor(state["cuda"]), device)

@@ -5,14 +5,17 @@
 # %% auto #0
 __all__ = ['take_rows', 'compact', 'cut_again', 'Stream']
 
-# %% ../nbs/api/11_streams.ipynb #8c9a49a6
-from collections.abc import Iterator, Mapping
+# %% ../nbs/api/11_streams.ipynb #cb80d3a5
+from collections.abc import Iterator, Mapping, MutableMapping
 from contextlib import contextmanager
+from copy import copy
 from itertools import count, islice
 from typing import Any
 from weakref import finalize
 
-from fastai.torch_core import apply, find_bs, to_concat
+import numpy as np
+from fastai.torch_core import find_bs, to_concat
+from fastcore.foundation import L
 from fastcore.xtras import is_listy
 from torch import Tensor
 
@@ -22,23 +25,35 @@ from .launcher import announce
 from .loaders import Grouped, Piece, drops_last, spread, unwrapped
 from .randomness import random_state, set_random_state
 
-# %% ../nbs/api/11_streams.ipynb #8698a73a
+# %% ../nbs/api/11_streams.ipynb #f131ad8c
+def _like(sequence: Any, parts: list) -> Any:
+    return getattr(type(sequence), "_make", type(sequence))(parts)
+
+
 def take_rows(batch: Any, rows: slice, n: int) -> Any:
     "The `rows` of everything in `batch` that has `n` of them."
     if isinstance(batch, Tensor):
         return batch[rows].clone() if batch.ndim and len(batch) == n else batch
+    if isinstance(batch, np.ndarray):
+        return batch[rows] if batch.ndim and len(batch) == n else batch
     if isinstance(batch, Mapping):
-        return {key: take_rows(value, rows, n) for key, value in batch.items()}
+        part = copy(batch) if isinstance(batch, MutableMapping) else {}  # a tokenizer's output keeps its class
+        part.update({key: take_rows(value, rows, n) for key, value in batch.items()})
+        return part
     if not is_listy(batch):
         return batch
     if len(batch) == n and not any(is_listy(part) or isinstance(part, (Tensor, Mapping)) for part in batch):
         return batch[rows]  # such as a name for each row
-    return type(batch)([take_rows(part, rows, n) for part in batch])
+    return _like(batch, [take_rows(part, rows, n) for part in batch])
 
 
 def compact(value: Any) -> Any:
     "`value` with CPU copies of its tensors: a view would travel with all of its storage."
-    return apply(lambda t: t.detach().to("cpu", copy=True) if isinstance(t, Tensor) else t, value)
+    if isinstance(value, Tensor):
+        return value.detach().to("cpu", copy=True)
+    if isinstance(value, dict):
+        return {key: compact(part) for key, part in value.items()}
+    return _like(value, [compact(part) for part in value]) if isinstance(value, (list, tuple, L)) else value
 
 
 def _cut(batches: list, ranks: int) -> list[tuple[Any, bool]]:
@@ -79,7 +94,8 @@ class Stream:
 
     def _read(self, n: int) -> list:
         with self._own_random_state():
-            self.batches = self.batches or iter(self.source)
+            if self.batches is None:
+                self.batches = iter(self.source)
             read, self.ahead = self.ahead + list(islice(self.batches, n - len(self.ahead))), []
         return read
 
