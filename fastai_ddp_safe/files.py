@@ -108,6 +108,7 @@ def _tell(note: str, connect: bool = False) -> None:
 
 
 def _tell_moved_on() -> None:
+    _due.clear()  # once the ranks have met, those writes are done
     _tell(f"moved on/{process.visits}")
 
 
@@ -117,8 +118,8 @@ atexit.register(_tell, "ended")
 
 @contextmanager
 def due_from_rank0(file: Any) -> Iterator[None]:
-    "Around a save that every rank may call."
-    if job_size() == 1 or not isinstance(file, (str, os.PathLike)):
+    "Around a save that every rank may call. Leaving the context waits for one that is made inside it."
+    if job_size() == 1 or active_world() or not isinstance(file, (str, os.PathLike)):
         yield
         return
     _due[Path(file).name] = note = _this_call(file)
