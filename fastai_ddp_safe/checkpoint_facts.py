@@ -66,4 +66,4 @@ def announce_unsaved(learn: Learner, saved: dict[str, int]) -> None:
     for name, now in unsaved_attributes(learn).items():
         if saved.get(name, now) != now:
             owner, attribute = name.split()[0], name.partition(".")[2]
-            announce(f"{owner}.{attribute} is not restored. To keep it, give {owner} `state_dict` and `load_state_dict`.")
+            announce(f"{owner}.{attribute} is not restored. Give {owner} a `state_dict` and a `load_state_dict`.")

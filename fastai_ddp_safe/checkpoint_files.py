@@ -62,7 +62,7 @@ def read_checkpoint(path: Path) -> dict[str, Any] | None:
     if not isinstance(saved, dict) or not isinstance(saved.get("format"), int):
         raise ValueError(foreign)
     if saved["format"] > FORMAT:
-        raise ValueError(f"{path} has format {saved['format']}, newer than this release's {FORMAT}. Upgrade fastai_ddp_safe.")
+        raise ValueError(f"{path} has format {saved['format']}, but this release reads {FORMAT}. Upgrade the package.")
     if "facts" not in saved:
         raise ValueError(foreign)
     return saved

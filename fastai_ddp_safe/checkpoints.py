@@ -59,6 +59,7 @@ class Checkpoints:
     ):
         self.world, self.learn, self.every, self.gradients, self.losses = world, learn, every, gradients, losses
         self.folder, self.fit = _next_fit(learn, root)
+        self.shown = self.folder.relative_to(Path.cwd()) if self.folder.is_relative_to(Path.cwd()) else self.folder
         self.first_loader = unwrapped(learn.dls.train)
         self.saved: dict[str, Any] | None = None  # what is still to be resumed from
         self.held: dict[str, Any] | None = None  # what a signal in validation would write
@@ -70,12 +71,15 @@ class Checkpoints:
         "Look for this fit's newest checkpoint. Says whether the fit is finished, in which case it is restored."
         world, folder, fit = self.world, self.folder, self.fit
         self.facts = world.share("describing the fit", facts | layer_facts(self.learn) | schedule_facts(self.learn))
-        self.saved = saved = run_on_rank0(world, "reading a checkpoint", lambda: newest_checkpoint(folder, fit, self.facts))
+        self.saved = saved = run_on_rank0(
+            world, "reading a checkpoint", lambda: newest_checkpoint(folder, fit, self.facts)
+        )
         if saved is None:
             return False
         place = f"resumes at epoch {saved['epoch']}, batch {saved['batch']}"
+        news = "is finished, and is skipped" if saved["finished"] else place
         if world.rank == 0:
-            print(f"fastai_ddp_safe: fit {fit} in {folder} {'is finished, and is skipped' if saved['finished'] else place}.")
+            print(f"fastai_ddp_safe: fit {fit} in {self.shown} {news}.")
         if saved["finished"]:
             self._skip_fit(saved)
         return saved["finished"]
@@ -120,7 +124,7 @@ class Checkpoints:
         if saved is None:
             return
         if saved["new_loader"] and not self._has_new_loader():
-            announce("A callback replaced the loaders in an epoch that is now skipped. It must set them in every epoch.")
+            announce("A callback replaced the loaders in a finished epoch. To resume, set them in every epoch.")
         elif saved["draw"] is not None and plan != saved["plan"]:
             announce("The loader has a random generator of its own, so the resumed epoch has another order.")
         if saved["draw"] is not None:
@@ -141,7 +145,9 @@ class Checkpoints:
         getattr(learn.dls, "n_inp", None)  # its first use may load an item, and so draw random numbers
         states.set_replica_state(learn, saved["replica"], world.device)
         states.set_loop_state(learn, saved["loop"])
-        states.set_own_state(learn, self.gradients, self._resized(saved) if resized else ranks[world.rank], world.device)
+        states.set_own_state(
+            learn, self.gradients, self._resized(saved) if resized else ranks[world.rank], world.device
+        )
         for dl, state in list(zip(learn.dls.loaders, decode(saved["loaders"])))[loaders_from:]:
             set_loader_state(dl, state)
         set_random_state(decode(ranks[0 if resized else world.rank]["random"]), world.device)
@@ -155,7 +161,9 @@ class Checkpoints:
         counts = [rows.stop - rows.start for _, rows in before] if before else [dl.bs]
         return states.own_state_for(ranks, counts, now[self.world.rank][1] if now else slice(0, dl.bs))
 
-    def _capture(self, epoch: int, batch: int | None, finished: bool = False, cancelled: bool = False) -> dict[str, Any]:
+    def _capture(
+        self, epoch: int, batch: int | None, finished: bool = False, cancelled: bool = False
+    ) -> dict[str, Any]:
         "The checkpoint, on rank 0. `batch` is None between epochs."
         learn, world = self.learn, self.world
         with world.pulse.excused():
@@ -198,7 +206,7 @@ class Checkpoints:
         "Answer a signal, now that the last finished step is on the disk or held in memory."
         if self.held is not None:
             self._write(self.held)
-        self.world.stop(f"after a checkpoint in {self.folder}; run the script again to resume")
+        self.world.stop(f"after a checkpoint in {self.shown}; run the script again to resume")
 
     def is_overdue(self) -> bool:
         return self.every is None and time.monotonic() - self.last_save > _MOST_SECONDS

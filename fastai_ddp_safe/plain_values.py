@@ -20,7 +20,9 @@ from .batchnorm import plain
 
 # %% ../nbs/api/22_plain_values.ipynb #ec70767d
 def _is_plain(value: Any) -> bool:
-    return value is None or type(value) in (bool, int, float, str) or (type(value) is tuple and all(map(_is_plain, value)))
+    return (
+        value is None or type(value) in (bool, int, float, str) or (type(value) is tuple and all(map(_is_plain, value)))
+    )
 
 
 def _scalar_kind(value: Any) -> Any:

@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from accelerate.utils import send_to_device
 from fastai.callback.core import Callback
-from fastai.learner import AvgSmoothLoss, Learner, Metric
+from fastai.learner import AvgSmoothLoss, Learner
 from fastcore.foundation import L
 from torch import Tensor, nn
 
@@ -54,9 +54,9 @@ def _history(cb: Callback) -> dict[str, Any]:
     return {name: vars(v) if isinstance(v := vars(cb)[name], AvgSmoothLoss) else v for name in names}
 
 
-def _metric_state(metric: Metric) -> dict[str, Any]:
+def _encodable(attributes: dict[str, Any]) -> dict[str, Any]:
     kept = {}
-    for name, value in vars(metric).items():
+    for name, value in attributes.items():
         try:
             kept[name] = encode(value, placed=True)
         except TypeError:
@@ -72,7 +72,7 @@ def loop_state(learn: Learner) -> dict[str, Any]:
         hypers=hyper_values(learn),
         scaler=scaler.state_dict() if scaler else None,
     )
-    metrics = [_metric_state(metric) for metric in learn.metrics if trains_metrics]
+    metrics = [_encodable(vars(metric)) for metric in learn.metrics if trains_metrics]
     return encode(state, "the recorder or a tracker") | dict(metrics=metrics)
 
 
@@ -108,9 +108,8 @@ def replica_state(learn: Learner) -> dict[str, Any]:
         evaluating=[name for name, layer in _layers(learn).items() if not layer.training],
         optimizer=learn.opt.state_dict(),
         frozen_idx=learn.opt.frozen_idx,
-        transforms=transform_state(learn),
     )
-    return encode(state, "the model, the optimizer or a transform")
+    return encode(state, "the optimizer") | dict(transforms=_encodable(transform_state(learn)))
 
 
 def _to_device(value: Any, device: torch.device) -> Any:
@@ -137,7 +136,7 @@ def set_replica_state(learn: Learner, encoded: dict[str, Any], device: torch.dev
         layer.training = name not in evaluating
     learn.opt.load_state_dict(_to_device(decode(encoded["optimizer"]), device))
     vars(learn.opt).get("opt", learn.opt).frozen_idx = learn.opt.frozen_idx = encoded["frozen_idx"]
-    set_transform_state(learn, decode(encoded["transforms"]))
+    set_transform_state(learn, decode(encoded["transforms"], device))
 
 # %% ../nbs/api/22_state.ipynb #60cf6ade
 def _hidden(learn: Learner) -> Iterator[tuple[str, dict[str, Any]]]:
@@ -202,7 +201,7 @@ def _recut(parts: list, counts: list[int], rows: slice) -> Any:
 
 
 def own_state_for(saved: list[dict[str, Any]], counts: list[int], rows: slice | None) -> dict[str, Any]:
-    "One rank's state from those of other ranks, which had `counts` rows. It now has `rows`, or None if no text runs on."
+    "One rank's state from those of other ranks, which had `counts` rows. It has `rows`, or None if no text runs on."
     names = {name for theirs in saved for name in theirs["grads"]}
     grads = {name: sum(theirs["grads"].get(name, 0) for theirs in saved) / len(saved) for name in names}
     hidden = _recut([theirs["hidden"] for theirs in saved[: len(counts)]], counts, rows) if rows else {}
