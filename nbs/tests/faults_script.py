@@ -1,0 +1,13 @@
+"""The script that `faults.Launch.add_torchrun` gives to the real torchrun: it runs the test's function."""
+
+import os
+import pickle
+from pathlib import Path
+
+import cloudpickle
+
+import fastai_ddp_safe  # noqa: F401
+
+records = Path(os.environ["FAULT_RECORDS"])
+value = pickle.loads((records / "fn").read_bytes())()
+(records / f"rank{os.environ['RANK']}.pkl").write_bytes(cloudpickle.dumps(value))
