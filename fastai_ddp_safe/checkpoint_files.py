@@ -27,8 +27,11 @@ def store_checkpoint(checkpoint: dict[str, Any], folder: Path, fit: int) -> None
     place = "final" if checkpoint["finished"] else f"epoch-{checkpoint['epoch']:05d}-batch-{checkpoint['batch']:08d}"
     checksums = torch.serialization.get_crc32_options()
     torch.serialization.set_crc32_options(True)  # they are what shows damage
+    path = folder / f"fit-{fit:04d}-{place}.pt"
     try:
-        write(dict(format=FORMAT) | checkpoint, path := folder / f"fit-{fit:04d}-{place}.pt")
+        write(dict(format=FORMAT) | checkpoint, path)
+    except OSError as error:
+        raise OSError(error.errno, f"{error.strerror}. Mend that, and run again to resume", str(path)) from None
     finally:
         torch.serialization.set_crc32_options(checksums)
     so_far = [other for other in sorted(folder.glob("fit-*.pt")) if other <= path]

@@ -50,7 +50,7 @@ def named_callbacks(learn: Learner) -> Iterator[tuple[str, Callback]]:
 
 
 def _history(cb: Callback) -> dict[str, Any]:
-    names = [name for base in sorted(fastai_bases(type(cb))) for name in _HISTORY.get(base, ()) if name in vars(cb)]
+    names = [name for base in sorted(fastai_bases(cb.__class__)) for name in _HISTORY.get(base, ()) if name in vars(cb)]
     return {name: vars(v) if isinstance(v := vars(cb)[name], AvgSmoothLoss) else v for name in names}
 
 
@@ -90,7 +90,7 @@ def set_loop_state(learn: Learner, encoded: dict[str, Any]) -> None:
                 vars(average).update(value)
             else:
                 vars(cb)[key] = value
-        if "GANTrainer" in fastai_bases(type(cb)) and "generator" in vars(cb):
+        if "GANTrainer" in fastai_bases(cb.__class__) and "generator" in vars(cb):
             cb.switch(cb.gen_mode)
 
 # %% ../nbs/api/22_state.ipynb #de085041

@@ -188,6 +188,18 @@ def noisy_learner(workers=0, **options):
     return toy_learner(dls, model, **options)
 
 
+class InFloat64(Callback):
+    "Train in float64. fastai's own losses round to float32, and its recorder accepts nothing else."
+
+    def before_fit(self):
+        self.learn.loss_func = lambda pred, target: nn.functional.cross_entropy(
+            pred.as_subclass(torch.Tensor).flatten(0, -2), target.as_subclass(torch.Tensor).flatten()
+        )
+
+    def after_loss(self):
+        self.learn.loss = self.loss.float()
+
+
 def files(folder):
     "The bytes of each file under `folder`."
     return {str(p.relative_to(folder)): p.read_bytes() for p in sorted(Path(folder).rglob("*")) if p.is_file()}
