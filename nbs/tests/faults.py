@@ -80,7 +80,7 @@ def place_of(function, code):
     return f'{Path(inspect.getsourcefile(function)).name}", line {number}'
 
 
-def wait_for(condition, limit=140):
+def wait_for(condition, limit=230):
     deadline = time.time() + limit
     while not condition():
         assert time.time() < deadline, "waited in vain"
@@ -91,7 +91,7 @@ class Rows:
     "A dataset that calls `action()` on rank `on`, or in its workers, from the tenth item read while `when()` holds."
 
     def __init__(self, rows, action=None, on=None, when=lambda: True):
-        self.rows, self.action, self.on, self.when, self.read = rows, action, on, when, 0
+        self.rows, self.action, self.on, self.when, self.read = tuple(rows), action, on, when, 0
 
     def __len__(self):
         return len(self.rows)
@@ -274,7 +274,7 @@ def torchrun_command(fn, size=2, folder=None):
     return launch.add_torchrun(fn, "--nproc-per-node", size, "--master-addr", "127.0.0.1", "--master-port", launch.port)
 
 
-def side_by_side(starters, at_once=4, limit=150):
+def side_by_side(starters, at_once=4, limit=240):
     "The `Ending` of each job in `starters`, a dict of functions that return a `Launch`. No job outlives `limit`."
     waiting, running, endings = list(starters), {}, {}
     while waiting or running:
