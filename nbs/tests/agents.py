@@ -83,7 +83,7 @@ def torchrun(fn, folder, *options, size=2):
         process.wait(60)
 
 
-def wait_until(condition, limit=240):
+def poll_until(condition, limit=240):
     deadline = time.time() + limit
     while not condition():
         assert time.time() < deadline, "the condition never came true"
