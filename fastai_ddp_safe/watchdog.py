@@ -173,7 +173,8 @@ class Watchdog:
         self.sent = 0
         store.set(f"beat/{rank}", json.dumps(Beat()))
         if rank == 0:
-            store.multi_set(["verdict", "signal"], ["", "0"])
+            store.set("verdict", "")
+            store.set("signal", "0")
 
     @contextmanager
     def running(self, timeout: float) -> Iterator[None]:
