@@ -6,7 +6,8 @@
 __all__ = ['mergeable_state', 'is_row_mean', 'in_batch_order', 'added', 'BatchView', 'owners_batch', 'OnGlobalBatch',
            'on_global_batch']
 
-# %% ../nbs/api/17_metrics.ipynb #68bc8580
+# %% ../nbs/api/17_metrics.ipynb #c3c2c4da
+import gc
 from collections.abc import Callable
 from functools import partial
 from numbers import Number
@@ -19,7 +20,7 @@ from fastai import metrics as shipped
 from fastai.learner import AvgLoss, AvgMetric, Learner, Metric
 from fastai.torch_core import to_concat
 from fastcore.basics import detuplify
-from torch import Tensor
+from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 
 from .collectives import World
@@ -85,8 +86,10 @@ class BatchView:
         if name in ("x", "y"):
             return detuplify(getattr(self, f"{name}b"))
         value = getattr(self._obj, name, _Absent)
-        if name == "loss_func":
+        if name == "loss_func" or isinstance(value, nn.Module):
             value = BatchView(value, self._fetch)
+        elif isinstance(self._obj, nn.Module) and isinstance(value, Tensor) and name not in vars(self._obj):
+            pass  # a parameter or a buffer, which belongs to no batch
         elif name in ("pred", "xb", "yb") or value is _Absent or _is_data(value):
             value = self._fetch(name, value)
         if value is _Absent:
@@ -97,12 +100,18 @@ class BatchView:
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         return self._obj(*args, **kwargs)
 
+    def __getitem__(self, key: Any) -> "BatchView":
+        return BatchView(self._obj[key], self._fetch)
+
+    __class__ = property(lambda self: type(self._obj))  # type: ignore[assignment]
+
 
 def owners_batch(world: World, learn: Learner, owner: int) -> BatchView:
     "The batch that rank `owner` has just evaluated."
 
     def fetch(name: str, ours: Any) -> Any:
         theirs = world.share(f"passing `{name}` to a metric", compact(ours) if world.rank == owner else None, owner)
+        gc.collect(1)  # torch 2.9's `save` leaves the copy that was sent in a reference cycle
         return ours if world.rank == owner else send_to_device(theirs, world.device)
 
     return BatchView(learn, fetch)
