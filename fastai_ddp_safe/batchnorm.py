@@ -73,7 +73,12 @@ class _CudaKernels:
         # The kernel reads the counts in the type of the running statistics, or else of its first argument
         like = ranks.new_empty(0) if running[0] is None else x
         weights = counts.view(-1).to(ranks.dtype if running[0] is None else running[0].dtype)
-        stats = torch.batch_norm_gather_stats_with_counts(like, means, invstds, running[0], running[1], momentum, eps, weights)
+        # With one value in all, or none, the kernel would spoil the running statistics. This asks without a host read.
+        doubtful = running[0] is not None and x.numel() <= x.shape[1]
+        mean, var = (t.clone() for t in running) if doubtful else running
+        stats = torch.batch_norm_gather_stats_with_counts(like, means, invstds, mean, var, momentum, eps, weights)
+        for t, updated in zip(running, (mean, var)) if doubtful else ():
+            t.data.copy_(torch.where(counts.sum() > 1.5, updated, t))
         return *stats, counts.to(torch.int32)
 
     @staticmethod
@@ -153,9 +158,9 @@ def of_type(t: Tensor, model: Tensor) -> Tensor:
     result.__dict__ = dict(vars(model))
     return result
 
-# %% ../nbs/api/12_batchnorm.ipynb #773e12a0
+# %% ../nbs/api/12_batchnorm.ipynb #eaa74319
 class _SyncedLayer(TorchFunctionMode):
-    def __init__(self, world: World, name: str, module: nn.Module):
+    def __init__(self, world: World, name: str, module: _BatchNorm):
         super().__init__()
         self.world, self.name, self.module = world, name, module
         # torch's own SyncBatchNorm refuses the CPU, and would use a group that nobody watches
@@ -193,7 +198,7 @@ class _SyncedLayer(TorchFunctionMode):
 
 
 @contextmanager
-def _synced(world: World, name: str, module: nn.Module) -> Iterator[None]:
+def _synced(world: World, name: str, module: _BatchNorm) -> Iterator[None]:
     own = {key: value for key, value in vars(module).items() if key == "forward"}
 
     def state_without_sync() -> dict[str, Any]:

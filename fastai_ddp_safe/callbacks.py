@@ -37,9 +37,13 @@ _LOGGERS = {
 
 
 @lru_cache(maxsize=256)
-def fastai_bases(kind: Any) -> frozenset[str]:
-    "The names of the fastai classes that `kind` derives from."
-    return frozenset(base.__name__ for base in kind.__mro__ if base.__module__.startswith("fastai."))
+def _fastai_names(classes: tuple) -> frozenset[str]:
+    return frozenset(base.__name__ for base in classes if base.__module__.startswith("fastai."))
+
+
+def fastai_bases(cb: Callback) -> frozenset[str]:
+    "The names of the fastai classes that `cb` is an instance of."
+    return _fastai_names(type(cb).__mro__)
 
 
 def is_marked(cb: Callback) -> bool:
@@ -47,12 +51,12 @@ def is_marked(cb: Callback) -> bool:
 
 
 def is_rank0_only(cb: Callback) -> bool:
-    return is_marked(cb) or not _LOGGERS.isdisjoint(fastai_bases(type(cb)))
+    return is_marked(cb) or not _LOGGERS.isdisjoint(fastai_bases(cb))
 
 
 def is_left_to_rank0(cb: Callback) -> bool:
     "Outside the context, where each rank keeps its own progress bar."
-    return is_rank0_only(cb) and fastai_bases(type(cb)).isdisjoint({"ProgressCallback", "ShowGraphCallback"})
+    return is_rank0_only(cb) and fastai_bases(cb).isdisjoint({"ProgressCallback", "ShowGraphCallback"})
 
 
 def handler(cb: Callback, event: str) -> Any:

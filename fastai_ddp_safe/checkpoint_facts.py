@@ -5,26 +5,36 @@
 # %% auto #0
 __all__ = ['layer_facts', 'schedule_facts', 'unsaved_attributes', 'announce_unsaved']
 
-# %% ../nbs/api/23_checkpoint_facts.ipynb #50c4804c
-from numbers import Number
+# %% ../nbs/api/23_checkpoint_facts.ipynb #f9f4daae
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
 from fastai.callback.schedule import ParamScheduler
 from fastai.callback.training import GradientAccumulation
 from fastai.learner import Learner
-from fastcore.foundation import L
-from torch import Tensor
+from torch import nn
 
-from .fingerprints import data_digest
+from .devices import slots
+from .fingerprints import data_digest, learner_modules
 from .launcher import announce
 from .replicas import hyper_values
 from .state import named_callbacks
 
-# %% ../nbs/api/23_checkpoint_facts.ipynb #e94c2099
+# %% ../nbs/api/23_checkpoint_facts.ipynb #d70c0a5d
+_SETTINGS = ("p", "drop_prob", "stride", "padding", "dilation", "gamma", "label_smoothing")
+
+
+def _described(obj: Any) -> str:
+    "Its name and common settings. A `repr` would change with the version of torch."
+    settings = {name: value for name in _SETTINGS if isinstance(value := getattr(obj, name, None), (int, float, tuple))}
+    return f"{getattr(obj, '__name__', type(obj).__name__)} {settings or ''}".strip()
+
+
 def layer_facts(learn: Learner) -> dict[str, str]:
     layers = {name: layer for name, layer in learn.model.named_modules() if not any(True for _ in layer.children())}
-    return {f"model: layer {name.replace('_orig_mod.', '')}": type(layer).__name__ for name, layer in layers.items()}
+    facts = {f"model: layer {name.replace('_orig_mod.', '')}": _described(layer) for name, layer in layers.items()}
+    return facts | {"model: loss": _described(getattr(learn.loss_func, "func", learn.loss_func))}
 
 
 def _rounded(value: Any) -> list[float]:
@@ -54,16 +64,20 @@ def schedule_facts(learn: Learner) -> dict[str, str]:
 # %% ../nbs/api/23_checkpoint_facts.ipynb #291289e8
 def unsaved_attributes(learn: Learner) -> dict[str, int]:
     return {
-        f"{name}.{key}": data_digest([value])[0]
+        f"{name}.{key}": data_digest([value, [part for _, part, _ in slots(value)]])[0]
         for name, cb in named_callbacks(learn)
         if not hasattr(type(cb), "state_dict") and not type(cb).__module__.startswith(("fastai.", "fastai_ddp_safe."))
         for key, value in vars(cb).items()
-        if key != "run" and isinstance(value, (Number, Tensor, np.ndarray, list, L, dict))
+        if key not in ("run", "learn") and not isinstance(value, (nn.Module, str))
     }
 
 
-def announce_unsaved(learn: Learner, saved: dict[str, int]) -> None:
-    for name, now in unsaved_attributes(learn).items():
-        if saved.get(name, now) != now:
-            owner, attribute = name.split()[0], name.partition(".")[2]
-            announce(f"{owner}.{attribute} is not restored. Give {owner} a `state_dict` and a `load_state_dict`.")
+def announce_unsaved(learn: Learner, saved: dict[str, int], saved_tensors: Iterable[str]) -> None:
+    now, running = unsaved_attributes(learn), dict(named_callbacks(learn))
+    lost = [name for name in saved if name.partition(".")[0] in running and now.get(name) != saved[name]]
+    lost = [f"{name.split()[0]}.{name.partition('.')[2]}" for name in lost]
+    # A module that a callback makes in a later epoch is not there to be filled
+    modules = tuple(f"{prefix}." for prefix in learner_modules(learn, callbacks=True))
+    lost += {".".join(name.split(".")[:2]) for name in saved_tensors if not name.startswith(modules)}
+    for name in lost:
+        announce(f"{name} is not restored. Give {name.partition('.')[0]} a `state_dict` and a `load_state_dict`.")

@@ -73,6 +73,7 @@ def read_checkpoint(path: Path) -> dict[str, Any] | None:
 # %% ../nbs/api/23_checkpoint_files.ipynb #e594760b
 _FIXES = {
     "split": "Give the splitter a seed",
+    "schedule: lr": "If the rate comes from `lr_find`, whose answer can vary, write the first answer into the script",
     "schedule: global batch size": "Keep `bs` × the number of ranks the same, as `split_batches=True` does",
 }
 

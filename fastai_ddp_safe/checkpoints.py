@@ -13,6 +13,7 @@ from typing import Any
 
 from fastai.callback.core import CancelTrainException
 from fastai.callback.progress import CSVLogger
+from fastai.callback.tracker import SaveModelCallback
 from fastai.learner import Learner
 from fastai.text.data import LMDataLoader
 from fastcore.foundation import L
@@ -22,6 +23,7 @@ from .callbacks import run_on_rank0
 from .checkpoint_facts import announce_unsaved, layer_facts, schedule_facts, unsaved_attributes
 from .checkpoint_files import newest_checkpoint, store_checkpoint
 from .collectives import World
+from .files import copy_if_changed
 from .gradients import Gradients
 from .launcher import announce
 from .loaders import loader_state, set_loader_state, spread, unwrapped
@@ -70,6 +72,8 @@ class Checkpoints:
     def find(self, facts: dict[str, str]) -> bool:
         "Look for this fit's newest checkpoint. Says whether the fit is finished, in which case it is restored."
         world, folder, fit = self.world, self.folder, self.fit
+        if "non_native_mixed_precision" in vars(self.learn):
+            raise ValueError("A checkpoint cannot hold the master weights of `to_non_native_fp16`. Use `to_fp16`.")
         self.facts = world.share("describing the fit", facts | layer_facts(self.learn) | schedule_facts(self.learn))
         self.saved = saved = run_on_rank0(
             world, "reading a checkpoint", lambda: newest_checkpoint(folder, fit, self.facts)
@@ -82,6 +86,7 @@ class Checkpoints:
             print(f"fastai_ddp_safe: fit {fit} in {self.shown} {news}.")
         if saved["finished"]:
             self._skip_fit(saved)
+            self._put_back_best_models()
         return saved["finished"]
 
     def _skip_fit(self, saved: dict[str, Any]) -> None:
@@ -102,12 +107,24 @@ class Checkpoints:
         if self.saved is None:
             return
         self._restore(self.saved)
+        self._put_back_best_models()
         if bar := getattr(vars(learn).get("progress"), "__dict__", {}).get("mbar"):
             bar.update(0)  # it cannot start at a later epoch
         recorder = vars(learn).get("recorder")
         if recorder and not any(isinstance(cb, CSVLogger) and cb.append for cb in learn.cbs):
             for epoch, (values, took) in enumerate(zip(recorder.values, self.times)):
                 learn.logger(L(epoch) + values + ([took] if recorder.add_time else []))
+
+    def _best_models(self) -> list[tuple[Path, Path]]:
+        "On rank 0, each file that a `SaveModelCallback` has written, and where this fit keeps its copy."
+        savers = [cb for cb in self.learn.cbs if isinstance(cb, SaveModelCallback) and self.world.rank == 0]
+        paths = [(cb.last_saved_path, self.folder / f"best-{self.fit:04d}-{i}.pth") for i, cb in enumerate(savers)]
+        return [(Path(path), kept) for path, kept in paths if path]
+
+    def _put_back_best_models(self) -> None:
+        "Another fold may have written over the file since, or the machine may be a new one."
+        for path, kept in self._best_models():
+            copy_if_changed(kept, path)
 
     def skips_epoch(self) -> bool:
         return self.saved is not None and self.learn.epoch < self.saved["epoch"]
@@ -131,7 +148,7 @@ class Checkpoints:
             self._restore(saved, loaders_from=1)
             if len(saved["ranks"]) != self.world.size:
                 use_own_streams(self.world)
-        announce_unsaved(self.learn, saved["unsaved"])
+        announce_unsaved(self.learn, saved["unsaved"], saved["replica"]["tensors"])
         if saved["cancelled"]:
             self.learn.iter = saved["batch"] - 1
             raise CancelTrainException
@@ -191,6 +208,8 @@ class Checkpoints:
             )
 
     def _write(self, checkpoint: dict[str, Any]) -> None:
+        for path, kept in self._best_models():
+            copy_if_changed(path, kept)
         if self.world.rank == 0:
             store_checkpoint(checkpoint, self.folder, self.fit)
         self.last_save, self.held = time.monotonic(), None

@@ -6,24 +6,20 @@
 __all__ = ['inference_key', 'Evaluation']
 
 # %% ../nbs/api/19_evaluation.ipynb #2fb38c7c
-import inspect
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
-from types import ModuleType
+from collections.abc import Callable, Iterable
+from contextlib import ExitStack, contextmanager
 from typing import Any
-from weakref import WeakValueDictionary
 
-from fastai.callback.core import Callback, CancelValidException, GatherPredsCallback
+from fastai.callback.core import CancelValidException, GatherPredsCallback
 from fastai.data.load import DataLoader
 from fastai.learner import Learner, Metric, Recorder, replacing_yield
 from fastai.text.data import LMDataLoader
 from fastai.text.models.core import SentenceEncoder
-from fastcore.foundation import L
-from torch import Tensor, nn
+from torch import nn
 from torch.utils import data as torch_data
 
-from .callbacks import fastai_bases, handler, is_users_code
 from .collectives import World
+from .collectors import Collectors
 from .fingerprints import data_digest
 from .launcher import announce
 from fastai_ddp_safe.loaders import (
@@ -43,64 +39,6 @@ from .metrics import added, in_batch_order, is_row_mean, mergeable_state, owners
 from .randomness import use_own_streams
 from .streams import Stream
 from .votes import digest
-
-# %% ../nbs/api/19_evaluation.ipynb #9352756b
-_BATCH_EVENTS = ("before_batch", "after_pred", "after_loss", "after_batch")
-_OF_THE_BATCH = {"xb", "yb", "pred", "loss", "loss_grad", "iter", "n_iter", "opt", "dls"}
-_COLLECTORS = {"CollectDataCallback", "HookCallback", "TensorBoardProjectorCallback"}
-
-
-def _may_collect(cb: Callback) -> bool:
-    if not (cb.run and cb.run_valid):
-        return False
-    shipped = not _COLLECTORS.isdisjoint(fastai_bases(type(cb))) or vars(cb).get("projector")
-    return bool(shipped) or any(is_users_code(handler(cb, event)) for event in _BATCH_EVENTS)
-
-
-def _contents(obj: Any, depth: int = 5) -> Iterator[tuple[Any, Any]]:
-    "Each object that `obj` holds, with a mark that changes when it does."
-    if isinstance(obj, (Learner, nn.Module, DataLoader, type, ModuleType)):
-        return
-    if isinstance(obj, (int, float, str)):
-        yield None, repr(obj)
-    elif isinstance(obj, Tensor):
-        yield obj, obj._version
-    elif hasattr(obj, "tobytes"):
-        yield obj, hash(obj.tobytes())
-    else:
-        parts = list(obj) if isinstance(obj, (list, tuple, set, L)) or hasattr(obj, "maxlen") else None
-        parts = (
-            list((obj if isinstance(obj, dict) else getattr(obj, "__dict__", {})).values()) if parts is None else parts
-        )
-        yield None, len(parts)
-        for part in parts[-256:] if depth else ():
-            yield from _contents(part, depth - 1)
-
-
-def _reach(cb: Callback) -> list[Any]:
-    reach: list[Any] = [cb]
-    for code in (inspect.unwrap(handler(cb, event)) for event in _BATCH_EVENTS):
-        if is_users_code(code) and inspect.isroutine(code) and hasattr(code, "__code__"):
-            with suppress(ValueError):  # a variable that is not set yet
-                variables = inspect.getclosurevars(code)
-                reach += [*variables.nonlocals.values(), *variables.globals.values()]
-            on_learner = [vars(cb.learn).get(name) for name in code.__code__.co_names if name not in _OF_THE_BATCH]
-            reach += [value for value in on_learner if not isinstance(value, Callback)]
-    return reach
-
-
-class _Collectors:
-    known: WeakValueDictionary = WeakValueDictionary()  # by id; found in an earlier pass, perhaps too late for it
-
-    def __init__(self, learn: Learner):
-        self.before = [(cb, list(_contents(_reach(cb)))) for cb in learn.cbs if _may_collect(cb)]
-
-    def changed(self) -> list[str]:
-        for cb, before in self.before:
-            now = list(_contents(_reach(cb)))
-            if [(id(obj), mark) for obj, mark in before] != [(id(obj), mark) for obj, mark in now]:
-                self.known[id(cb)] = cb
-        return [type(cb).__name__ for cb, _ in self.before if id(cb) in self.known]
 
 # %% ../nbs/api/19_evaluation.ipynb #2f969eea
 def inference_key(learn: Learner, dl: Any) -> int | None:
@@ -134,7 +72,7 @@ class Evaluation:
         self.metrics: list[Metric] = list(recorders[0]._valid_mets) if recorders else []
         self.unknown = [metric for metric in self.metrics if not mergeable_state(metric)]
         self.held_back = False  # the recorder is to leave the unknown metrics to `_replay`
-        self.collectors = _Collectors(learn)
+        self.collectors = Collectors(learn)
         self.done: list[int] = []
         self.cancelled_at: int | None = None
 
@@ -198,7 +136,7 @@ class Evaluation:
             ):
                 announce(
                     f"{', '.join(names)} keeps something from validation batches, so every rank evaluates them all. "
-                    "The result is exact, but slower. Set `run_valid = False` on it if it has no need of them."
+                    "The result is exact, but slower. A callback with no need of them can set `run_valid = False`."
                 )
                 return self._run(load(self.dl, orders[1:], plan.seed, world))
             if world.rank:

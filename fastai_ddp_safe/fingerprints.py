@@ -113,7 +113,9 @@ def _held_modules(prefix: str, holder: Any) -> Iterator[tuple[str, nn.Module]]:
 def learner_modules(learn: Learner, callbacks: bool = False) -> dict[str, nn.Module]:
     "The model and the modules of the loss; with `callbacks`, those that callbacks hold too."
     holders = [("model", learn.model), ("loss_func", learn.loss_func)]
-    holders += [(cb.name, cb) for cb in learn.cbs if callbacks]
+    for i, cb in enumerate(learn.cbs if callbacks else ()):
+        namesakes = sum(other.name == cb.name for other in learn.cbs[:i])
+        holders.append((f"{cb.name}.{namesakes}" if namesakes else cb.name, cb))
     return {name: module for prefix, holder in holders for name, module in _held_modules(prefix, holder)}
 
 

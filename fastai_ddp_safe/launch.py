@@ -26,6 +26,7 @@ from typing import Any
 import fastai.callback.progress
 import torch
 from fastai.learner import Learner
+from fastai.torch_core import default_device
 from fastcore.basics import patch
 
 from .checkpoints import ledger_entry
@@ -61,7 +62,7 @@ _SAVING_SECONDS = 30
 
 
 class _Worker:
-    def __init__(self, rank: int, size: int, port: int, folder: str):
+    def __init__(self, rank: int, size: int, port: int, folder: str, device: torch.device | None):
         self.channel, theirs = Pipe()
         job = dict(RANK=rank, LOCAL_RANK=rank, WORLD_SIZE=size, MASTER_ADDR="127.0.0.1", MASTER_PORT=port)
         env = {"OMP_NUM_THREADS": "1"} if size > 1 else {}
@@ -69,7 +70,7 @@ class _Worker:
         env |= dict(PYTHONPATH=os.pathsep.join(path or "." for path in sys.path), MPLBACKEND="agg", PYTHONUTF8="1")
         code = "import sys; from fastai_ddp_safe.worker import main; main(*sys.argv[1:])"
         self.process = subprocess.Popen(
-            [sys.executable, "-u", "-c", code, folder, str(theirs.fileno())],
+            [sys.executable, "-u", "-c", code, folder, str(theirs.fileno()), str(device or "")],
             env=env,
             stdin=subprocess.DEVNULL,
             stdout=subprocess.PIPE,
@@ -154,7 +155,7 @@ def _run_workers(size: int, folder: str, options: Options) -> None:
     workers, port = list[_Worker](), free_port()
     with ExitStack() as stack:
         for rank in range(size):
-            workers.append(_Worker(rank, size, port, folder))
+            workers.append(_Worker(rank, size, port, folder, options.device))
             stack.callback(workers[-1].end)
         try:
             _supervise(workers)
@@ -167,21 +168,20 @@ def _run_workers(size: int, folder: str, options: Options) -> None:
     if any(worker.process.returncode for worker in workers) or not Path(folder, "result").exists():
         _raise_failure(workers, Path(folder))
 
-# %% ../nbs/api/31_launch.ipynb #9c451a5b
+# %% ../nbs/api/31_launch.ipynb #bbd5bce2
 @contextmanager
-def _off_the_gpu(learn: Learner) -> Iterator[None]:
-    "Leave the parent's GPU memory to the workers."
-    first = next(learn.model.parameters(), None)
-    home, data_home = first.device if first is not None else torch.device("cpu"), getattr(learn.dls, "device", None)
+def _off_the_gpu(learn: Learner) -> Iterator[torch.device]:
+    "Leave the parent's GPU memory to the workers. Yields the device on which fastai would train this learner."
+    home = torch.device(getattr(learn.dls, "device", None) or default_device())
     learn._end_cleanup()
     vars(learn).pop("loss_grad", None)
     place_learner(learn, torch.device("cpu"))
     gc.collect()
     torch.cuda.empty_cache()
     try:
-        yield
+        yield home
     finally:
-        place_learner(learn, torch.device(data_home or home))
+        place_learner(learn, home)
 
 
 @patch
@@ -196,11 +196,11 @@ def safe_launch(self: Learner, fn: Callable[[Learner], Any], nproc: int | None =
     size = process_count(nproc, torch.cuda.device_count() if own_gpus else 0)
     if parsed.checkpoint_dir:
         ledger_entry(self, parsed.checkpoint_dir)  # each launch is a new process, where it would be the first learner
-    with tempfile.TemporaryDirectory() as folder, _off_the_gpu(self):
+    with tempfile.TemporaryDirectory() as folder, _off_the_gpu(self) as home:
         try:
             known = send(self, (fn, options), Path(folder, "job"))
         except (TypeError, pickle.PicklingError, AttributeError) as error:
             fix = "Create that object inside `fn`, or remove the callback that holds it."
             raise TypeError(f"The learner and `fn` cannot be sent to other processes: {error}. {fix}") from error
         _run_workers(size, folder, parsed)
-        return take_back(known, Path(folder, "result"))
+        return take_back(known, Path(folder, "result"), home)

@@ -28,6 +28,7 @@ from .checkpoints import LEDGER
 from .collectives import World
 from .extras import ExtraLosses
 from .session import active_world
+from .verify import without_tf32
 
 # %% ../nbs/api/33_selftest.ipynb #f10b2eb3
 class _Net(nn.Module):
@@ -43,13 +44,15 @@ class _Net(nn.Module):
         if self.route == "re-entrant":
             h = checkpoint(self.branch, h, use_reentrant=True) if self.training else self.branch(h)
         elif self.route == "some rows":
-            chosen = (x[:, 0, 0, 0] > 0).nonzero()[:, 0]
+            chosen = (x[:, 0, 0, 0] > 0.8).nonzero()[:, 0]
             h = h.index_add(0, chosen, self.branch(h[chosen]))
         return self.head(h)
 
 
 class _LastLoss(AvgLoss):
     "A metric that cannot be merged."
+
+    total: Any
 
     def accumulate(self, learn: Learner) -> None:
         self.total, self.count = self.total / 2 + learn.loss.cpu() + learn.pred.mean().cpu(), 1
@@ -148,11 +151,11 @@ def _verify(world: World, options: dict[str, Any]) -> float:
         return max(check.gap for check in learn.verify_distrib().checks)
 
 
+@without_tf32()
 def run_cases(folder: str, **options: Any) -> list[tuple[str, float, float]]:
     "Each case's name, its largest gap from one process on any rank, and its limit. `options` are the context's."
     world = active_world()
     assert world is not None
-    torch.backends.cudnn.allow_tf32 = False
     on_gpu = world.device.type == "cuda"
     cases = [case for case in CASES if on_gpu or not case.gpu_only]
     cases = [case for case in cases if case.name != "to_bf16" or torch.cuda.is_bf16_supported()]

@@ -18,7 +18,7 @@ import torch.distributed as dist
 
 from .collectives import World
 from .devices import gpu_identity, refuse_shared_gpus
-from .launcher import is_launched, job_rank, job_size
+from .launcher import is_launched, job_rank, job_size, local_gpu
 from .randomness import adopt_rank0_streams
 from .rendezvous import meet
 from .signals import deferred_signals
@@ -64,6 +64,8 @@ def _connect(backend: str, timeout: float) -> World:
     store, rank, size = meet(timeout), job_rank(), job_size()
     with connecting(rank, timeout):
         if not dist.is_initialized():
+            if backend == "nccl":
+                torch.cuda.set_device(local_gpu())  # from now on, the current GPU counts as the script's choice
             limit = timedelta(seconds=timeout + 600)
             dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=limit)
         world = World(rank, size, _new_group("gloo", timeout))

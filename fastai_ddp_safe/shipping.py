@@ -16,8 +16,10 @@ from typing import Any
 import cloudpickle
 import torch
 from fastai.callback import core as events
+from fastai.callback.hook import Hook, Hooks
 from fastai.learner import Learner
 from torch import Tensor, nn
+from torch.utils.hooks import RemovableHandle
 
 from .fingerprints import learner_modules, named_tensors
 from .loaders import loader_state, set_loader_state
@@ -42,11 +44,17 @@ def _dump(value: Any, file: Any, reduce: Any) -> None:
         def reducer_override(self, obj: Any) -> Any:
             if isinstance(obj, io.IOBase) and obj.closed:  # a logger's, from an earlier fit
                 return type(None), ()
-            if isinstance(obj, type) and obj is getattr(events, obj.__name__, None):
+            if isinstance(obj, type) and vars(events).get(obj.__name__) is obj:
                 return _fastai_event_class, (obj.__name__,)
             return reduce(obj) or super().reducer_override(obj)
 
     torch.save(value, file, pickle_module=SimpleNamespace(Pickler=Pickler, __name__="cloudpickle"), pickle_protocol=4)
+
+
+def _load(file: Any, device: torch.device) -> Any:
+    "What was on a GPU arrives on `device`, and the rest on the CPU."
+    places = {f"cuda:{index}": str(device) for index in range(torch.cuda.device_count())}
+    return torch.load(file, map_location=places, weights_only=False)
 
 
 def _in_main(obj: Any) -> bool:
@@ -73,14 +81,23 @@ def send(learn: Learner, job: Any, path: Path) -> list[Any]:
     params = named_tensors(learner_modules(learn, callbacks=True)).values()
     known = [*_holders(learn), *params, learn.dls, *loaders, *(getattr(dl, "dataset", dl) for dl in loaders)]
     known += [learn.loss_func] + ([] if learn.opt is None else [learn.opt])
-    with_grad = [p for p in params if p.grad is not None]
-    # `known` is pickled last, by which time it has grown by all that the rest has from cells
-    _dump((_setting(), learn, job, [(p, p.grad) for p in with_grad], known), path, lambda o: _in_main(o) and known.append(o))
+    modules = [holder for holder in known if isinstance(holder, nn.Module)]
+    hooks = [hook for module in modules for hook in (*module._forward_hooks.values(), *module._forward_pre_hooks.values())]
+    known += [hook.__self__ for hook in hooks if hasattr(hook, "__self__")]
+    for dl in loaders:
+        getattr(dl, "__dict__", {}).pop("it", None)  # the iterator of a pass that was cut short, as by `lr_find`
+
+    def note(obj: Any) -> None:
+        if _in_main(obj) or isinstance(obj, (Hook, Hooks, RemovableHandle)):
+            known.append(obj)
+
+    # `known` is pickled last, by which time `note` has seen all the rest
+    _dump((_setting(), learn, job, [(p, p.grad) for p in params if p.grad is not None], known), path, note)
     return known
 
 
-def receive(path: Path) -> tuple[Learner, Any]:
-    setting, learn, job, grads, _known[:] = torch.load(path, map_location="cpu", weights_only=False)
+def receive(path: Path, device: torch.device) -> tuple[Learner, Any]:
+    setting, learn, job, grads, _known[:] = _load(path, device)
     for name in setting["modules"]:
         importlib.import_module(name)
     for cls, name, function in setting["patches"]:
@@ -99,12 +116,16 @@ def _attributes(holder: Any, reduce: Any) -> dict[str, Any]:
     if isinstance(holder, nn.Module):
         return {name: value for name, value in vars(holder).items() if "hook" not in name}
     kept = {name: value for name, value in vars(holder).items() if name not in ("lock", "mbar", "pbar")}
-    for name in () if isinstance(holder, Learner) else list(kept):
+    for name in list(kept):
         try:
             _dump(kept[name], io.BytesIO(), reduce)
         except Exception:  # an open writer, say, which only made sense in the worker
             del kept[name]
     return kept
+
+
+class _Unsent(str):
+    "Why the job's result could not be pickled."
 
 
 def send_back(learn: Learner, result: Any, path: Path) -> None:
@@ -120,24 +141,30 @@ def send_back(learn: Learner, result: Any, path: Path) -> None:
         loaders=[(dl, loader_state(dl)) for dl in learn.dls.loaders],
         random=random_state(_CPU),
     )
-    _dump((changes, result), path, reduce)
+    _dump(changes, path, reduce)
+    try:
+        _dump(result, path.with_suffix(".value"), reduce)
+    except Exception as error:  # which must not cost the training
+        _dump(_Unsent(str(error)), path.with_suffix(".value"), reduce)
 
 
-def take_back(known: list[Any], path: Path) -> Any:
+def take_back(known: list[Any], path: Path, device: torch.device) -> Any:
     "Apply what `send_back` wrote. Gives the job's result."
     _known[:] = known
     try:
-        changes, result = torch.load(path, map_location="cpu", weights_only=False)
+        changes, result = _load(path, device), _load(path.with_suffix(".value"), device)
     finally:
         _known.clear()
     for holder, attributes in changes["attributes"]:
-        for cb in holder.cbs if isinstance(holder, Learner) else ():
+        for cb in holder.cbs if isinstance(holder, Learner) and "cbs" in attributes else ():
             vars(holder).pop(cb.name, None)  # the job may have removed it
         vars(holder).update(attributes)
     for p, data, requires_grad, grad in changes["params"]:
-        p.grad, p.data = None, data
-        p.requires_grad_(requires_grad).grad = grad
+        p.grad, p.data = None, data.to(p.device)
+        p.requires_grad_(requires_grad).grad = None if grad is None else grad.to(p.device)
     for dl, state in changes["loaders"]:
         set_loader_state(dl, state)
     set_random_state(changes["random"], _CPU)
+    if isinstance(result, _Unsent):
+        raise TypeError(f"The trained learner is back, but not what `fn` returned: {result}. Return plain data.")
     return result

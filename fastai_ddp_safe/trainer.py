@@ -16,6 +16,7 @@ from fastai.callback.core import Callback
 from fastai.callback.fp16 import MixedPrecision
 from fastai.distributed import DistributedTrainer
 from fastai.learner import Learner
+from fastai.torch_core import default_device
 from fastcore.basics import noop, patch
 from fastcore.meta import delegates
 from fastprogress import fastprogress
@@ -61,7 +62,7 @@ class SafeDistributedTrainer(Callback):
         with ExitStack() as undo:
             undo.enter_context(replacing(self, "is_attached", True))
             if is_launched() or options.checkpoint_dir:
-                device = choose_device(options.device)
+                device = _device(learn, options.device)
                 backend = options.backend or default_backend(device)
                 world = undo.enter_context(session(backend, options.timeout, options.checkpoint_dir is not None))
                 refuse_differences(world, "entering the context", options.facts() | {"option: device": device.type})
@@ -73,12 +74,19 @@ class SafeDistributedTrainer(Callback):
                 undo.enter_context(replacing(self, "loop", loop := Loop(world, learn, options)))
                 undo.push(lambda failed, *_: None if failed else loop.close())
             elif options.device is not None:
-                place_learner(learn, choose_device(options.device))
+                place_learner(learn, _device(learn, options.device))
             yield
 
     def before_step(self) -> None:
         if self.loop:
             self.loop.before_unscaling()
+
+
+def _device(learn: Learner, asked: torch.device | None) -> torch.device:
+    "Under plain `python`, the learner stays where fastai would train it."
+    if asked is None and not is_launched():
+        asked = torch.device(getattr(learn.dls, "device", None) or default_device())
+    return choose_device(asked)
 
 
 def _refuse_second_trainer(learn: Learner, allowed: int = 1) -> None:

@@ -18,7 +18,7 @@ from fastcore.basics import noop
 from torch import nn
 
 from .batchnorm import sync_batchnorm
-from .callbacks import handler, is_rank0_only, is_users_code
+from .callbacks import fastai_bases, handler, is_rank0_only, is_users_code
 from .checkpoints import Checkpoints
 from .collectives import World
 from .devices import place_learner, place_loader
@@ -31,6 +31,7 @@ from fastai_ddp_safe.loaders import (
     cut_plan,
     draw_plan,
     end_pass,
+    is_global,
     is_stream,
     load,
     refuse_sharded,
@@ -64,6 +65,8 @@ def _announce_differences(learn: Learner, options: Options) -> None:
             announce(
                 f"{type(cb).__name__} mixes rows within each rank's slice, where one process mixes the whole batch."
             )
+        if not fastai_bases(cb).isdisjoint({"ActivationStats", "CollectDataCallback"}):
+            announce(f"In training, {type(cb).__name__} records its own rank's slice of each batch.")
     dl = unwrapped(learn.dls.train)
     if isinstance(dl, DataLoader) and any(tfm.name != "noop" for tfm in getattr(dl.before_batch, "fs", ())):
         announce("Each rank pads its own slice, so a model or loss that sees padding differs from one process.")
@@ -114,6 +117,8 @@ class Training:
     def widen(self, dl: Any) -> Any:
         "`dl` at the global batch size, until the fit ends. A callback may bring a new loader in any epoch."
         if known := [wide for wide in self.wide if wide is dl or unwrapped(wide) is dl]:
+            if self.factor > 1 and isinstance(dl, DataLoader) and known[0] is dl and not is_global(dl.bs):
+                self.undo.enter_context(widened(dl, self.factor, self.world.device))  # a callback has set `bs`
             return known[0]
         if self.wide:
             refuse_differences(self.world, "changing loaders", data_facts(self.learn, is_stream))
@@ -220,5 +225,6 @@ class Training:
     def end(self) -> None:
         "After `after_fit`, in which rank 0 alone may have loaded its best model."
         adopt_weights(self.world, self.learn, "ending a fit")
+        adopt_rank0_streams(self.world, "ending a fit")  # a cancelled fit ends in mid-pass
         if self.checkpoints:
             self.checkpoints.after_fit()

@@ -201,6 +201,8 @@ class Voter:
         self.pulse.voting = True
         try:
             yield
+        except (torch.OutOfMemoryError, torch.AcceleratorError):
+            raise
         except RuntimeError as error:
             self.abort(f"rank {self.rank} lost its connection to the others{self.pulse.where()}: {error}", 2 * GRACE)
         finally:

@@ -18,7 +18,9 @@ from typing import Any
 
 import cloudpickle
 import fastai.callback.progress
+import torch
 
+from .devices import choose_device
 from .launcher import job_rank
 from .shipping import receive, send_back
 from .votes import RankFailure
@@ -55,13 +57,13 @@ def _report(error: BaseException, path: Path) -> None:
     path.write_bytes(cloudpickle.dumps((pickled, "".join(traceback.format_exception(error)))))
 
 
-def main(folder: str, descriptor: str) -> None:
+def main(folder: str, descriptor: str, device: str) -> None:
     channel, bars = Connection(int(descriptor)), fastai.callback.progress
     threading.Thread(target=_end_with_parent, args=(channel,), daemon=True).start()
     bars.master_bar = lambda items, **options: _RemoteBar(channel, "master_bar", items, **options)
     bars.progress_bar = lambda items, **options: _RemoteBar(channel, "progress_bar", items, **options)
     try:
-        learn, (fn, options) = receive(Path(folder, "job"))
+        learn, (fn, options) = receive(Path(folder, "job"), choose_device(torch.device(device) if device else None))
         with learn.safe_distrib_ctx(**options):
             result = fn(learn)
         if job_rank() == 0:
