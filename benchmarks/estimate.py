@@ -25,7 +25,7 @@ MODEL = "resnet18"
 
 
 def counts(scaling):
-    "Read from the 2-rank samples, where each small exchange is a single send. The loss's denominator is one."
+    "Read from the 2-rank samples, where each small exchange is a single send."
     two = {sample["contender"]: sample for sample in scaling["ranks"] if sample["ranks"] == 2}
     votes, with_sync = (two[contender]["calls"][0]["send"] for contender in ("ours", "ours_sync_bn"))
     measured, wanted = scaling["models"][scaling["model"]], scaling["models"][MODEL]
@@ -49,8 +49,8 @@ def inputs(scaling):
     found = counts(scaling)
     rows = [[c.gpus, c.link, f"{c.bandwidth / 1e9:g}", f"{c.collective * 1e6:g}", f"{c.message * 1e6:g}"]
             for c in CLUSTERS]
-    return (f"**Counted**, for a step of {NAMES[MODEL]}: {found['votes']:g} small exchanges (votes and the loss's "
-            f"denominator), {found['batchnorm']:g} BatchNorm collectives, "
+    return (f"**Counted**, for a step of {NAMES[MODEL]}: {found['votes']:g} small exchanges (the "
+            f"votes), {found['batchnorm']:g} BatchNorm collectives, "
             f"and {found['gradients']:.2f} times its {found['gradient_bytes'] / 1e6:.1f} MB of gradients "
             f"(calls and bytes from the {NAMES[scaling['model']]} on 2 ranks, scaled by layers and parameters).\n\n"
             f"**Assumed**: the backward takes {BACKWARD_SHARE:.0%} of a step, and this hardware.\n\n"

@@ -4,6 +4,7 @@ Uses every GPU of the machine, else 2 CPU ranks. Writes speed.json and speed.png
 """
 
 import argparse
+import compileall
 import json
 import sys
 import tempfile
@@ -103,6 +104,7 @@ def parse_args():
 
 def main():
     args = parse_args()
+    compileall.compile_dir(Path(__file__).parents[1] / "fastai_ddp_safe", quiet=1)  # as the others are, by pip
     with tempfile.TemporaryDirectory() as folder:
         unpack(args.data, Path(folder))
         if args.profile:

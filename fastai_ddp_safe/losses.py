@@ -47,11 +47,11 @@ def known_kind(func: Any) -> str | None:
     reduction = getattr(core, "reduction", None)
     return "mean" if reduction == "batchmean" else reduction
 
-# %% ../nbs/api/14_losses.ipynb #bb40c02f
+# %% ../nbs/api/14_losses.ipynb #6a4c07ec
 class _GlobalClassMeans(TorchFunctionMode):
-    def __init__(self, world: World):
+    def __init__(self, world: World, targets: float | None):
         super().__init__()
-        self.world = world
+        self.world, self.targets = world, targets
 
     def __torch_function__(self, func: Callable, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:
         options = kwargs or {}  # torch passes every option of these two by name
@@ -59,6 +59,8 @@ class _GlobalClassMeans(TorchFunctionMode):
         if not is_mean or args[1].is_floating_point():
             return func(*args, **options)
         total = func(*args, **options | {"reduction": "sum"})
+        if self.targets is not None and options["weight"] is None and options["ignore_index"] == -100:
+            return total / (self.targets * self.world.step.row_share)
         target, weight = plain(args[1]).long(), options["weight"]
         counted = target != options["ignore_index"]
         mine = counted if weight is None else plain(weight)[target * counted] * counted
@@ -181,7 +183,8 @@ class Losses:
                 "The loss cannot be examined or gathered, so it is taken for a mean over rows. If it averages over "
                 "something else, such as tokens, pass `loss_weight=lambda learn: <that count>`."
             )
-        with _GlobalClassMeans(world) if kind == "mean" else nullcontext():
+        targets = world.step.targets if known_kind(func) else None  # any other loss may pass on only some of them
+        with _GlobalClassMeans(world, targets) if kind == "mean" else nullcontext():
             loss = func(*args)
         return loss / world.step.row_share if kind == "sum" else loss
 

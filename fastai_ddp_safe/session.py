@@ -8,7 +8,7 @@ __all__ = ['process', 'on_entry', 'active_world', 'use_device', 'default_backend
 # %% ../nbs/api/08_session.ipynb #79824c26
 import os
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field
 from datetime import timedelta
 from typing import Any
@@ -68,14 +68,20 @@ def _connect(backend: str, timeout: float) -> World:
                 torch.cuda.set_device(local_gpu())  # from now on, the current GPU counts as the script's choice
             limit = timedelta(seconds=timeout + 600)
             dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=limit)
-        world = World(rank, size, _new_group("gloo", timeout))
+        world = World(rank, size, _new_group("gloo", timeout, on_cpu=backend == "gloo"))
     process.default_group, process.groups = dist.group.WORLD, {}
     process.watchdog = Watchdog(store, rank, size, world.pulse, world.is_gone)
     return world
 
 
-def _new_group(backend: str, timeout: float) -> Any:
-    return dist.new_group(backend=backend, timeout=_NEVER + timedelta(seconds=timeout))
+def _new_group(backend: str, timeout: float, on_cpu: bool) -> Any:
+    with ExitStack() as undo:
+        if on_cpu and hasattr(os, "SCHED_BATCH") and os.sched_getscheduler(0) == os.SCHED_OTHER:
+            # On a busy core, gloo's threads interrupt a send and then spin on its lock. With this policy they wait.
+            with suppress(OSError):
+                os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+                undo.callback(os.sched_setscheduler, 0, os.SCHED_OTHER, os.sched_param(0))
+        return dist.new_group(backend=backend, timeout=_NEVER + timedelta(seconds=timeout))
 
 
 def use_device(world: World, device: torch.device, backend: str) -> None:
@@ -85,7 +91,7 @@ def use_device(world: World, device: torch.device, backend: str) -> None:
             refuse_shared_gpus(world.gather("choosing its GPU", gpu_identity(device)))
         if backend not in process.groups:
             world.vote(f"starting {backend}")
-            process.groups[backend] = _new_group(backend, process.timeout)
+            process.groups[backend] = _new_group(backend, process.timeout, on_cpu=device.type == "cpu")
         world.group = process.groups[backend]
     world.device = device
     if device.type == "cuda":

@@ -41,10 +41,17 @@ def _read_later(t: Tensor) -> Callable[[], float]:
     return read
 
 
+def _targets(yb: tuple) -> int:
+    "The class indices that a plain cross-entropy counts. -1 if there are none, or if counting would wait for a GPU."
+    y = yb[0] if len(yb) == 1 else None
+    return int((plain(y) != -100).sum()) if isinstance(y, Tensor) and y.is_cpu and y.dtype == torch.int64 else -1
+
+
 class Step:
     def __init__(self, world: World, learn: Learner, whole: bool, loss_weight: Callable[[Learner], Any] | None):
         self.world, self.learn, self.whole, self.loss_weight = world, learn, whole, loss_weight
         self.counts: list[int] = []
+        self.targets: float | None = None  # how many class indices count in all slices, if the first vote knows
         self.earlier_loss = learn.loss
         self.closed = False  # the last vote of the step is over
         self.is_weighted = False  # the backward in progress has this rank's share
@@ -56,10 +63,11 @@ class Step:
         learn = self.learn
         shapes = label_digest(*(t.shape[1:] for t in tensors_in(learn.xb)))
         rows = find_bs(learn.yb if len(learn.yb) else learn.xb)
-        self.world.vote_later("starting a batch", (rows, shapes, kept_gradients), self._opened)
+        self.world.vote_later("starting a batch", (rows, shapes, kept_gradients, _targets(learn.yb)), self._opened)
 
     def _opened(self, votes: list[list[float]]) -> None:
-        rows, shapes, kept_gradients = votes
+        rows, shapes, kept_gradients, targets = votes
+        self.targets = sum(targets) if min(targets) >= 0 else None
         self.counts = [int(n) for n in rows]
         if len(set(shapes)) > 1:
             announce("Each rank pads its own slice, so a model or loss that sees padding differs from one process.")

@@ -208,9 +208,7 @@ class Voter:
         finally:
             self.pulse.voting = False
 
-    def _cast(
-        self, doing: str, values: tuple[float, ...], status: int = _FINE, optional: bool = False
-    ) -> _Exchange:
+    def _cast(self, doing: str, values: tuple[float, ...], status: int = _FINE, optional: bool = False) -> _Exchange:
         self.settle()
         pulse, (votes, calls, trail) = self.pulse, self.pulse.position
         rider = (1, self.rider()) if self.rider else (0, 0)

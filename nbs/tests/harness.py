@@ -4,6 +4,7 @@ Every process is forked from a warm parent that has imported fastai but never th
 once its launcher variables are set, as a script does. The oracle never imports it.
 """
 
+import compileall
 import multiprocessing
 import os
 import pickle
@@ -23,6 +24,7 @@ import torch
 
 HERE = Path(__file__).resolve().parent
 ROOT = HERE.parent.parent
+compileall.compile_dir(ROOT / "fastai_ddp_safe", quiet=1)  # or each rank may have to
 _WARM = ["fastai.vision.all", "fastai.text.all", "fastai.tabular.all", "fastai.collab", "fastai.distributed"]
 _forks = multiprocessing.get_context("forkserver")
 _forks.set_forkserver_preload(_WARM)
