@@ -49,8 +49,8 @@ def inputs(scaling):
     found = counts(scaling)
     rows = [[c.gpus, c.link, f"{c.bandwidth / 1e9:g}", f"{c.collective * 1e6:g}", f"{c.message * 1e6:g}"]
             for c in CLUSTERS]
-    return (f"**Counted**, for a step of {NAMES[MODEL]}: {found['votes']:g} small exchanges (the "
-            f"votes), {found['batchnorm']:g} BatchNorm collectives, "
+    return (f"**Counted**, for a step of {NAMES[MODEL]}: {found['votes']:g} votes, "
+            f"{found['batchnorm']:g} BatchNorm collectives, "
             f"and {found['gradients']:.2f} times its {found['gradient_bytes'] / 1e6:.1f} MB of gradients "
             f"(calls and bytes from the {NAMES[scaling['model']]} on 2 ranks, scaled by layers and parameters).\n\n"
             f"**Assumed**: the backward takes {BACKWARD_SHARE:.0%} of a step, and this hardware.\n\n"
@@ -60,8 +60,9 @@ def inputs(scaling):
 def efficiency_table(scaling):
     found = counts(scaling)
     ours = dict(gradient_bytes=found["gradient_bytes"] * found["gradients"], votes=found["votes"])
+    ours["batchnorm"] = 1  # on a GPU, a cross-entropy's denominator is one more small collective
     columns = dict(ddp=dict(gradient_bytes=found["gradient_bytes"]), ours=ours,
-                   ours_sync_bn=ours | dict(batchnorm=found["batchnorm"]))
+                   ours_sync_bn=ours | dict(batchnorm=found["batchnorm"] + 1))
     rows = [[cluster.gpus, f"{compute * 1e3:g}",
              *("{:.0%} to {:.0%}".format(*efficiency(cluster, compute, **costs)) for costs in columns.values())]
             for cluster in CLUSTERS for compute in COMPUTE]

@@ -8,16 +8,17 @@ from sklearn.datasets import load_digits
 
 from fastai_ddp_safe.all import *
 
+digits = load_digits()
 
-def image_of(item: tuple) -> PILImageBW:
-    return PILImageBW.create((item[0] * 15).astype(np.uint8))
+
+def image_of(i: int) -> PILImageBW:
+    return PILImageBW.create((digits.images[i] * 15).astype(np.uint8))
 
 
 def make_learner() -> Learner:
     set_seed(0)  # only so that the two learners below start alike
-    digits = load_digits()
-    block = DataBlock((ImageBlock(PILImageBW), CategoryBlock), get_x=image_of, get_y=ItemGetter(1))
-    dls = block.dataloaders(list(zip(digits.images, digits.target)), bs=64, num_workers=0, drop_last=False)
+    block = DataBlock((ImageBlock(PILImageBW), CategoryBlock), get_x=image_of, get_y=lambda i: digits.target[i])
+    dls = block.dataloaders(range(len(digits.images)), bs=64, num_workers=0, drop_last=False)
     # A smooth activation, since rounding can flip a ReLU and so part any two runs
     convolutions = ConvLayer(1, 16, act_cls=nn.SiLU), ConvLayer(16, 32, stride=2, act_cls=nn.SiLU)
     model = nn.Sequential(*convolutions, nn.Flatten(), nn.Linear(32 * 4 * 4, 10))
@@ -37,10 +38,10 @@ def compare_with_one_process(learn: Learner) -> None:
 
 
 @rank0_only
-def predict_from_export(item: tuple) -> None:
+def predict_from_export(i: int) -> None:
     exported = load_learner("digits.pkl")
     with exported.no_bar():
-        print(f"The export reads an image of a {item[1]} as a {exported.predict(image_of(item))[0]}")
+        print(f"The export reads an image of a {digits.target[i]} as a {exported.predict(image_of(i))[0]}")
 
 
 learn = make_learner()
