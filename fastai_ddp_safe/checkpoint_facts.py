@@ -21,7 +21,7 @@ from .launcher import announce
 from .replicas import hyper_values
 from .state import named_callbacks
 
-# %% ../nbs/api/27_checkpoint_facts.ipynb #d70c0a5d
+# %% ../nbs/api/27_checkpoint_facts.ipynb #61fd1e8c
 _SETTINGS = ("p", "drop_prob", "stride", "padding", "dilation", "gamma", "label_smoothing")
 
 
@@ -31,10 +31,13 @@ def _described(obj: Any) -> str:
     return f"{getattr(obj, '__name__', type(obj).__name__)} {settings or ''}".strip()
 
 
-def layer_facts(learn: Learner) -> dict[str, str]:
+def layer_facts(learn: Learner, first_fit: bool) -> dict[str, str]:
     layers = {name: layer for name, layer in learn.model.named_modules() if not any(True for _ in layer.children())}
-    facts = {f"model: layer {name.replace('_orig_mod.', '')}": _described(layer) for name, layer in layers.items()}
-    return facts | {"model: loss": _described(getattr(learn.loss_func, "func", learn.loss_func))}
+    parts = {f"model: layer {name.replace('_orig_mod.', '')}": layer for name, layer in layers.items()}
+    if not first_fit:  # a callback may have changed settings, or the loss, in a fit that the rerun skips
+        return {name: type(layer).__name__ for name, layer in parts.items()}
+    parts["model: loss"] = getattr(learn.loss_func, "func", learn.loss_func)
+    return {name: _described(part) for name, part in parts.items()}
 
 
 def _rounded(value: Any) -> list[float]:

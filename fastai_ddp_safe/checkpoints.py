@@ -52,7 +52,7 @@ def _next_fit(learn: Learner, root: Path) -> tuple[Path, int]:
     entry[1] = _fits[folder] = max(entry[1], _fits[folder]) + 1
     return folder, entry[1] - 1
 
-# %% ../nbs/api/29_checkpoints.ipynb #fedf3ae2
+# %% ../nbs/api/29_checkpoints.ipynb #802890d4
 _MOST_SECONDS = 600
 
 
@@ -75,7 +75,8 @@ class Checkpoints:
         world, folder, fit = self.world, self.folder, self.fit
         if "non_native_mixed_precision" in vars(self.learn):
             raise ValueError("A checkpoint cannot hold the master weights of `to_non_native_fp16`. Use `to_fp16`.")
-        self.facts = world.share("describing the fit", facts | layer_facts(self.learn) | schedule_facts(self.learn))
+        facts = facts | layer_facts(self.learn, first_fit=fit == 0)
+        self.facts = world.share("describing the fit", facts | schedule_facts(self.learn))
         self.saved = saved = run_on_rank0(
             world, "reading a checkpoint", lambda: newest_checkpoint(folder, fit, self.facts)
         )

@@ -59,9 +59,14 @@ class World(Voter):
         size = int(self.vote(doing, len(data))[0][source])
         if self.rank != source:
             data = torch.empty(size, dtype=torch.uint8, device="cpu")
-        if self.size > 1:
+        place, have = (self.rank - source) % self.size, 1
+        while have < self.size:  # each rank that has it passes it to one that has not
             with self.talking():
-                dist.broadcast(data, source, self.control)
+                if place < have and place + have < self.size:
+                    dist.send(data, (self.rank + have) % self.size, self.control)
+                elif have <= place < 2 * have:
+                    dist.recv(data, (self.rank - have) % self.size, self.control)
+            have *= 2
         return value if self.rank == source else unpack(data)
 
     def collect(self, doing: str, value: Any) -> list[Any]:

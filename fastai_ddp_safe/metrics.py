@@ -6,8 +6,7 @@
 __all__ = ['mergeable_state', 'is_row_mean', 'in_batch_order', 'added', 'BatchView', 'owners_batch', 'OnGlobalBatch',
            'on_global_batch']
 
-# %% ../nbs/api/19_metrics.ipynb #c3c2c4da
-import gc
+# %% ../nbs/api/19_metrics.ipynb #bc34325e
 from collections.abc import Callable
 from functools import partial
 from numbers import Number
@@ -24,7 +23,6 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 
 from .collectives import World
-from .streams import compact
 
 # %% ../nbs/api/19_metrics.ipynb #ca158600
 _STATE = {
@@ -67,7 +65,7 @@ def added(parts: list) -> Any:
         return {key: sum(part.get(key, 0) for part in parts) for key in keys}
     return [sum(column) for column in zip(*parts)] if isinstance(parts[0], list) else sum(parts)
 
-# %% ../nbs/api/19_metrics.ipynb #fc6cb278
+# %% ../nbs/api/19_metrics.ipynb #1ce1fafb
 def _is_data(value: Any) -> bool:
     return all(leaf is None or isinstance(leaf, (Tensor, np.ndarray, Number, str)) for leaf in tree_leaves(value))
 
@@ -110,15 +108,14 @@ def owners_batch(world: World, learn: Learner, owner: int) -> BatchView:
     "The batch that rank `owner` has just evaluated."
 
     def fetch(name: str, ours: Any) -> Any:
-        theirs = world.share(f"passing `{name}` to a metric", compact(ours) if world.rank == owner else None, owner)
-        gc.collect(1)  # torch 2.9's `save` leaves the copy that was sent in a reference cycle
+        theirs = world.share(f"passing `{name}` to a metric", ours if world.rank == owner else None, owner)
         return ours if world.rank == owner else send_to_device(theirs, world.device)
 
     return BatchView(learn, fetch)
 
 
 def _joined(world: World, counts: list[int], name: str, ours: Any) -> Any:
-    parts = world.gather(f"passing `{name}` to a metric", compact(ours))
+    parts = world.gather(f"passing `{name}` to a metric", ours)
     leaves = tree_leaves(parts[0])
     if name == "loss" or not leaves or not all(isinstance(leaf, Tensor) for leaf in leaves):
         return parts[0]

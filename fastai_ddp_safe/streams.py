@@ -27,7 +27,7 @@ from .plans import spread
 from .randomness import random_state, set_random_state
 from .widening import Grouped, drops_last, unwrapped
 
-# %% ../nbs/api/13_streams.ipynb #f131ad8c
+# %% ../nbs/api/13_streams.ipynb #fbf9a63c
 def _like(sequence: Any, parts: list) -> Any:
     return getattr(type(sequence), "_make", type(sequence))(parts)
 
@@ -50,7 +50,7 @@ def take_rows(batch: Any, rows: slice, n: int) -> Any:
 
 
 def compact(value: Any) -> Any:
-    "`value` with CPU copies of its tensors: a view would travel with all of its storage."
+    "`value` with CPU copies of its tensors."
     if isinstance(value, Tensor):
         return value.detach().to("cpu", copy=True)
     if isinstance(value, dict):
@@ -67,12 +67,12 @@ def _cut(batches: list, ranks: int) -> list[tuple[Any, bool]]:
 
 def cut_again(world: World, piece: Piece) -> Piece:
     "Share out the rows of one step when some ranks have none. No rank has a batch if none had."
-    batches = [batch for batch in world.collect("pooling a batch", compact(piece.batch)) if batch is not None]
+    batches = [batch for batch in world.collect("pooling a batch", piece.batch) if batch is not None]
     return Piece(
         piece.number, *world.deal("cutting a batch", _cut(batches[:1] if piece.whole else batches, world.size))
     )
 
-# %% ../nbs/api/13_streams.ipynb #e32fd1fc
+# %% ../nbs/api/13_streams.ipynb #52e7e340
 _self_sharded: dict[int, bool] = {}
 
 
@@ -155,7 +155,7 @@ class Stream:
             if self.self_sharded:
                 (batch,) = self._read(1) or [None]
             else:
-                batches = compact(self._read(world.size)) if world.rank == 0 else []
+                batches = self._read(world.size) if world.rank == 0 else []
                 batch = world.deal("reading a stream", batches + [None] * (world.size - len(batches)))
             if not any(world.vote("reading a stream", batch is not None)[0]):
                 return self._end()

@@ -37,7 +37,7 @@ from .streams import Stream, cut_again
 from .votes import EmptySlice
 from .widening import is_global, is_stream, refuse_sharded, unwrapped, widened
 
-# %% ../nbs/api/32_training.ipynb #6d659c00
+# %% ../nbs/api/32_training.ipynb #d2d46aa2
 def _batch_size(dl: Any) -> int | None:
     return dl.bs if isinstance(dl, DataLoader) else getattr(getattr(dl, "batch_sampler", None), "batch_size", None)
 
@@ -52,7 +52,7 @@ def _loop_facts(learn: Learner) -> dict[str, str]:
 
 def _forward_state(learn: Learner, modules: dict[str, nn.Module]) -> list[Tensor] | None:
     "BatchNorm's statistics, if the modules have no other state."
-    layers = [layer for root in modules.values() for layer in root.modules() if layer._buffers]
+    layers = [layer for root in modules.values() for layer in root.modules() if list(layer.buffers(recurse=False))]
     if hasattr(learn.model, "reset") or not all(isinstance(layer, _BatchNorm) for layer in layers):
         return None
     return list(named_tensors(modules, buffers=True).values())

@@ -59,15 +59,36 @@ def finish(steps: _Exchange) -> Tensor:
         return done.value
 
 
+def _tensor(kind: type, dtype: torch.dtype, shape: tuple, data: bytearray, attributes: dict) -> Tensor:
+    flat = torch.frombuffer(data, dtype=dtype) if data else torch.empty(0, dtype=dtype, device="cpu")
+    t = flat.view(shape).detach()
+    if kind is not Tensor:
+        t = t.as_subclass(kind)
+        t.__dict__ = attributes
+    return t
+
+
+class _Pickler(cloudpickle.Pickler):
+    "A tensor travels as its values. `torch.save` would send all of its storage, and keep it in a reference cycle."
+
+    def reducer_override(self, obj: Any) -> Any:
+        if not isinstance(obj, Tensor) or isinstance(obj, torch.nn.Parameter) or obj.layout != torch.strided:
+            return super().reducer_override(obj)
+        data = bytearray(obj.nbytes)
+        if data:
+            torch.frombuffer(data, dtype=obj.dtype).view(obj.shape).copy_(obj.detach().as_subclass(Tensor))
+        return _tensor, (type(obj), obj.dtype, tuple(obj.shape), data, dict(vars(obj)))
+
+
 def pack(value: Any) -> Tensor:
     buffer = io.BytesIO()
-    torch.save(value, buffer, pickle_module=cloudpickle, pickle_protocol=4)
+    _Pickler(buffer, protocol=5).dump(value)
     return torch.frombuffer(buffer.getbuffer(), dtype=torch.uint8)
 
 
 def unpack(data: Tensor) -> Any:
     "What a rank of this job packed, with its tensors on the CPU."
-    return torch.load(io.BytesIO(data.numpy().data), map_location="cpu", weights_only=False)
+    return cloudpickle.loads(data.numpy().data)
 
 # %% ../nbs/api/04_votes.ipynb #016f3566
 class RankFailure(RuntimeError):

@@ -136,4 +136,6 @@ class DeviceReads(TorchDispatchMode):
         with ExitStack() as stack:
             for name in ("cpu", "to", "tolist", "numpy"):
                 stack.enter_context(patch.object(torch.Tensor, name, self._counted(name)))
+            is_cpu = property(lambda t: not self._on_device(t))
+            stack.enter_context(patch.object(torch.Tensor, "is_cpu", is_cpu))
             yield stack.enter_context(self)
