@@ -29,6 +29,7 @@ lint: $(VENV)/.dev
 # Needs Quarto on the PATH
 docs: $(VENV)/.dev
 	$(VENV)/bin/nbdev-readme
+	sed -i -E 's#\]\((tutorials|guides)/#](nbs/\1/#g' README.md
 	$(VENV)/bin/nbdev-docs
 
 bench: $(VENV)/.bench
