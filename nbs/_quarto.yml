@@ -7,6 +7,9 @@ format:
     theme: cosmo
     css: styles.css
     toc: true
+    code-overflow: wrap
+    grid:
+      body-width: 950px
 
 website:
   navbar:
@@ -14,7 +17,6 @@ website:
     search: true
   sidebar:
     style: floating
-    collapse-level: 2
     contents:
       - text: Start
         href: index.ipynb
