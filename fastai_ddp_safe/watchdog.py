@@ -82,6 +82,7 @@ class Beat(NamedTuple):
     excused: bool = False
     failure: str = ""
     stack: str = ""
+    voting: bool = False
 
     @property
     def progress(self) -> tuple:
@@ -108,6 +109,8 @@ def stalled(beats: dict[int, Beat], timeout: float) -> str:
     late = [rank for rank, beat in beats.items() if beat.position[:2] == least]
     if len(late) == len(beats) and not any(beat.in_fit for beat in beats.values()):
         return ""  # nobody is waiting for anybody
+    # A rank that casts its vote and stalls before counting it holds up the others in that same vote
+    late = [rank for rank in late if not beats[rank].voting] or late
     places = "".join(f"rank {r} stalled{beats[r].where}, and is stuck on:\n{beats[r].stack}" for r in late[:4])
     return (
         f"{places}No rank made progress for {timeout:g} s. If that line is only slow, raise `timeout`. "
@@ -201,7 +204,7 @@ class Watchdog:
         if beat.progress != self.last[0].progress:
             self.last = beat, now
         idle = now - self.last[1] > self.timeout / 2
-        return beat._replace(failure=pulse.failure, stack=self._main_stack() if idle else "")
+        return beat._replace(failure=pulse.failure, stack=self._main_stack() if idle else "", voting=pulse.voting)
 
     def _main_stack(self) -> str:
         return "".join(traceback.format_stack(sys._current_frames().get(self.main), limit=12))
