@@ -87,6 +87,14 @@ class _Owner(nn.Module):
         return loss
 
 # %% ../nbs/api/18_gradients.ipynb #28de0e2c
+def _keep_freed_memory() -> None:
+    """A gradient is freed once it is in its bucket, and glibc would hand that memory back and fault it in at each step.
+
+    It keeps twice the largest block that it has seen freed, up to blocks of 32 MiB. This one is never touched.
+    """
+    torch.empty(31 * 2**20, dtype=torch.uint8, device="cpu")
+
+
 def will_step(learn: Learner, rows: int) -> bool:
     accumulators = [cb for cb in learn.cbs if isinstance(cb, GradientAccumulation) and cb.run]
     return all(cb.count + rows >= cb.n_acc for cb in accumulators)
@@ -143,6 +151,8 @@ class Gradients:
         if reached not in self.reducers and self.reducers_built < _MOST_REDUCERS:
             self.reducers = {owned: ddp for owned, ddp in self.reducers.items() if not owned & reached}
             self.reducers_built += 1
+            if self.world.device.type == "cpu":
+                _keep_freed_memory()
             owner = _Owner([self.params[i] for i in sorted(reached, reverse=True)])  # roughly as they become ready
             self.reducers[reached] = ddp = DistributedDataParallel(
                 owner, process_group=self.world.group, init_sync=False, gradient_as_bucket_view=True, **self.ddp_options

@@ -84,6 +84,15 @@ def _stage(original: Callable, learn: Learner, f: Callable, event_type: str, ex:
             original(learn, f, event_type, ex, final)
 
 
+@_around(Learner, "__call__")
+def _events(original: Callable, learn: Learner, event_name: Any) -> None:
+    "fastai maps over a list even for one name, which takes a hundredth of a small model's step."
+    if isinstance(event_name, str) and loop_of(learn):
+        learn._call_one(event_name)
+    else:
+        original(learn, event_name)
+
+
 @_around(Learner, "_call_one")
 def _event(original: Callable, learn: Learner, name: str) -> None:
     if (loop := loop_of(learn)) and name in Callback._methods:

@@ -14,6 +14,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from typing import Any, NamedTuple, NoReturn
 
+import numpy as np
 import torch
 import torch.distributed as dist
 from fastai.callback import core as events
@@ -169,7 +170,7 @@ class Voter:
         pulse, (votes, calls, trail) = self.pulse, self.pulse.position
         rider = (1, self.rider()) if self.rider else (0, 0)
         row = [status, label_digest(doing), optional, pulse.signal, trail + calls, *rider, *values]
-        mine = torch.tensor(row + [0] * (_VALUES - len(values)), dtype=torch.float64, device="cpu")
+        mine = torch.from_numpy(np.array(row + [0] * (_VALUES - len(values)), np.float64))  # faster than `tensor`
         pulse.position, self.unsure = pulse.position._replace(votes=votes + 1), False
         inbox, self._inbox = self._inbox, None
         steps = exchange(self.control, self.rank, self.size, mine, _VOTE_TAG, inbox)
