@@ -13,11 +13,13 @@ None draws a progress bar or logs. What cannot be the same:
 import logging
 import os
 import tempfile
+from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
 import fastai.distributed
+import fastai.vision.all  # as a script would, so that it counts in the memory of all
 import lightning
 import torch
 import torch.distributed as dist
@@ -27,7 +29,7 @@ from fastai.data.core import DataLoaders, TfmdDL
 from fastai.learner import Learner
 from fastai.metrics import F1Score, accuracy, top_k_accuracy
 from fastai.optimizer import OptimWrapper
-from probes import Clock, peak_memory
+from probes import Clock, Parts, peak_memory, resident_memory
 from torch import nn
 from torch.utils.data import DataLoader, DistributedSampler
 from workloads import BATCH, LR, Rows, build_model, build_optimizer
@@ -42,6 +44,7 @@ class Task:
     model: str
     warmup: int
     steps: int
+    turn: int = 0  # steps at a time, where contenders take turns
     epochs: int = 1
     valid_batches: int = 1
     accumulate: int = 1
@@ -60,11 +63,13 @@ class Run:
         self.model = build_model(task.model).to(self.device)
         self.train = Rows(task.data, "train", task.model, (task.warmup + task.steps) * BATCH * self.size)
         self.valid = Rows(task.data, "valid", task.model, task.valid_batches * BATCH * self.size)
-        self.clock = Clock(self.device, task.warmup, task.steps, task.probes)
+        self.parts, self.imported = Parts(self.model), 0
+        self.clock = Clock(self.device, task.warmup, task.steps, task.turn, (*task.probes, self.parts.probe))
 
     def optimizer(self, params, lr=LR):
         optimizer = build_optimizer(params, lr)
         optimizer.register_step_post_hook(self._count_update)
+        self.parts.watch(optimizer)
         return optimizer
 
     def _count_update(self, *_):
@@ -131,8 +136,10 @@ def stock(run):
 
 
 def ours(run, sync_bn=False, **options):
+    before, _ = resident_memory()
     import fastai_ddp_safe  # noqa: F401  (here, so that no other contender's process ever holds it)
 
+    run.imported = resident_memory()[0] - before
     run.clock.mark("start")  # the others' imports are not timed either
     learn = _learner(run, BATCH * run.task.accumulate * run.size)
     _fit(learn, learn.safe_distrib_ctx(sync_bn=sync_bn, cpu=run.device.type == "cpu", **options), run.task.epochs)
@@ -147,11 +154,15 @@ def hand_written(run):
     dist.init_process_group("nccl" if run.device.type == "cuda" else "gloo")
     model = nn.parallel.DistributedDataParallel(run.model)
     optimizer, loss_func = run.optimizer(model.parameters()), nn.CrossEntropyLoss()
-    for batch in DataLoader(run.train, BATCH, sampler=DistributedSampler(run.train), drop_last=True):
+    loader = DataLoader(run.train, BATCH, sampler=DistributedSampler(run.train), drop_last=True)
+    for number, batch in enumerate(loader, 1):
         *inputs, target = (t.to(run.device, non_blocking=True) for t in batch)
-        loss_func(model(*inputs), target).backward()
-        optimizer.step()
-        optimizer.zero_grad()
+        steps = number % run.task.accumulate == 0
+        with nullcontext() if steps else model.no_sync():
+            loss_func(model(*inputs), target).backward()
+        if steps:
+            optimizer.step()
+            optimizer.zero_grad()
         run.clock.step_done()
 
 
@@ -198,7 +209,9 @@ def measure(contender, task):
     clock.mark("end")
     found = clock.found | dict(memory=peak_memory(run.device), updates=run.updates)
     found["step"] = clock.between("first", "last") / task.steps
+    found["parts"] |= dict(imported=run.imported, libraries=resident_memory()[1])
     if "validated" in clock.moments:
+        found["parts"]["validation_forward"] = run.parts.totals["validation_forward"]
         found["train"] = clock.between("epoch", "trained")
         found["validation"] = clock.between("trained", "validated")
         found["fixed"] = sum(clock.between(*span) for span in _OUTSIDE_STEPS)

@@ -10,16 +10,20 @@ import socket
 import sys
 import tempfile
 import time
+from contextlib import ExitStack
 from functools import cache, partial
 from importlib.metadata import version
 from multiprocessing.connection import wait
 from pathlib import Path
+from statistics import mean
 
+import baton
 import torch
 from contenders import measure
 from workloads import BATCH
 
-LIMIT = 600  # seconds for one sample
+LIMIT = 600  # seconds for one turn
+_NVML_CHECK = "PYTORCH_NVML_BASED_CUDA_CHECK"  # torch asks for GPUs without starting CUDA, which cannot be forked
 
 
 def cores():
@@ -36,7 +40,7 @@ def _touch_gpu():
 
 @cache
 def _processes(device):
-    os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"  # asks for GPUs without starting CUDA, which cannot be forked
+    os.environ[_NVML_CHECK] = "1"
     os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(Path(__file__).parent), os.getenv("PYTHONPATH")]))
     forks = multiprocessing.get_context("forkserver")
     forks.set_forkserver_preload(["jobs", "torch._dynamo"])
@@ -50,12 +54,15 @@ def _processes(device):
     return forks
 
 
-def _rank(fn, env, enter, stem):
+def _rank(fn, env, enter, stem, parent, takes_turns):
+    env["MASTER_PORT"] = parent.recv()
+    baton.hold(parent if takes_turns else None)
     gc.freeze()  # or one full collection of the parent's objects could land in a short sample
     log = os.open(stem.with_suffix(".log"), os.O_WRONLY | os.O_CREAT)
     os.dup2(log, 1)
     os.dup2(log, 2)
     os.chdir(stem.parent)
+    del os.environ[_NVML_CHECK]  # it would slow every step, which asks whether there is a GPU
     os.environ.update({name: str(value) for name, value in env.items()})
     if enter:
         enter(env["RANK"])
@@ -69,37 +76,61 @@ def _free_port():
         return probe.getsockname()[1]
 
 
-def launch(fn, size, device="cpu", enter=None, threads=None):
-    "What `fn` returns on each of `size` ranks. `enter(rank)` runs first in each, and may change its environment."
-    shared = dict(WORLD_SIZE=size, LOCAL_WORLD_SIZE=size, MASTER_ADDR="127.0.0.1", MASTER_PORT=_free_port(),
-                  OMP_NUM_THREADS=threads or threads_per_rank(size))
-    with tempfile.TemporaryDirectory() as folder:
-        stems = [Path(folder) / str(rank) for rank in range(size)]
-        ranks = [
-            _processes(device).Process(target=_rank, args=(fn, shared | dict(RANK=r, LOCAL_RANK=r), enter, stem))
-            for r, stem in enumerate(stems)
-        ]
-        for rank in ranks:
+class _Job:
+    "The ranks that run `fn`. They start at their first turn, and `undo` ends them."
+
+    def __init__(self, fn, size, device, enter, threads, takes_turns, undo):
+        shared = dict(WORLD_SIZE=size, LOCAL_WORLD_SIZE=size, MASTER_ADDR="127.0.0.1",
+                      OMP_NUM_THREADS=threads or threads_per_rank(size))
+        folder = Path(undo.enter_context(tempfile.TemporaryDirectory()))
+        self.fn, self.stems, self.ranks = fn, [folder / str(rank) for rank in range(size)], {}
+        self.port = None
+        for r, stem in enumerate(self.stems):
+            ours, theirs = map(undo.enter_context, multiprocessing.Pipe())
+            args = fn, shared | dict(RANK=r, LOCAL_RANK=r), enter, stem, theirs, takes_turns
+            self.ranks[ours] = rank = _processes(device).Process(target=_rank, args=args)
             rank.start()
-        try:
-            deadline = time.monotonic() + LIMIT
-            while (alive := [r.sentinel for r in ranks if r.exitcode is None]) and not any(r.exitcode for r in ranks):
-                if not wait(alive, deadline - time.monotonic()):
-                    break
-            codes = [rank.exitcode for rank in ranks]
-        finally:
-            for rank in ranks:
-                rank.kill()
-                rank.join()
-        if codes != [0] * size:
-            logs = "\n".join(f"--- rank {stem.name}\n{stem.with_suffix('.log').read_text()[-4000:]}" for stem in stems)
-            raise RuntimeError(f"{fn} ended with exit codes {codes} (None: still running)\n{logs}")
-        return [json.loads(stem.with_suffix(".json").read_text()) for stem in stems]
+            undo.callback(rank.join)
+            undo.callback(rank.kill)
+
+    def take_turn(self):
+        "Run until each rank has passed the baton on, or ended. Says whether there is more to do."
+        running, deadline = dict(self.ranks), time.monotonic() + LIMIT
+        self.port = self.port or _free_port()  # only now, or a job that starts earlier might take it
+        for pipe in running:
+            pipe.send(self.port)
+        while running:
+            woken = wait([*running, *(rank.sentinel for rank in running.values())], deadline - time.monotonic())
+            for pipe, rank in list(running.items()):
+                if rank.exitcode is not None or (pipe in woken and pipe.recv()):
+                    del running[pipe]
+            if any(codes := [rank.exitcode for rank in self.ranks.values()]) or not woken:
+                logs = "\n".join(f"--- rank {s.name}\n{s.with_suffix('.log').read_text()[-4000:]}" for s in self.stems)
+                raise RuntimeError(f"{self.fn} ended with exit codes {codes} (None: still running)\n{logs}")
+        return None in codes
+
+    def results(self):
+        return [json.loads(stem.with_suffix(".json").read_text()) for stem in self.stems]
 
 
-def run_task(contender, task, size, **options):
+def launch_together(fns, size, device="cpu", enter=None, threads=None):
+    """What each of `fns` returns on each of its `size` ranks. One job runs at a time, in an order that keeps changing.
+
+    `enter(rank)` runs first in each rank, and may change its environment.
+    """
+    with ExitStack() as undo:
+        jobs = unfinished = [_Job(fn, size, device, enter, threads, len(fns) > 1, undo) for fn in fns]
+        while unfinished:
+            unfinished = [job for job in random.sample(unfinished, len(unfinished)) if job.take_turn()]
+        return [job.results() for job in jobs]
+
+
+def launch(fn, size, **options):
+    return launch_together([fn], size, **options)[0]
+
+
+def _checked(ranks, contender, task):
     "Each rank's measurements, once it is clear that the contender did the work."
-    ranks = launch(partial(measure, contender, task), size, task.device, **options)
     updates = task.epochs * (task.warmup + task.steps) // task.accumulate
     if any(rank.pop("updates") != updates for rank in ranks):
         raise RuntimeError(f"{contender} did not make {updates} optimizer steps on every rank in {task}")
@@ -108,17 +139,21 @@ def run_task(contender, task, size, **options):
     return ranks
 
 
-def sample(contender, task, size, **options):
-    "The slowest rank's times and the largest rank's memory."
-    ranks = run_task(contender, task, size, **options)
-    return {name: max(rank[name] for rank in ranks) for name in ranks[0]}
+def run_task(contender, task, size, **options):
+    return _checked(launch(partial(measure, contender, task), size, device=task.device, **options), contender, task)
 
 
-def turns(contenders, repeat):
-    "The order in one round. Each contender takes each place in turn, and its neighbours change."
-    order = sorted(contenders)
-    random.Random(repeat // len(order)).shuffle(order)
-    return order[repeat % len(order) :] + order[: repeat % len(order)]
+def _summary(ranks):
+    "The slowest rank's times, the largest rank's memory, and the mean of the ranks' parts."
+    parts = [rank.pop("parts") for rank in ranks]
+    means = {name: mean(theirs[name] for theirs in parts) for name in parts[0]}
+    return {name: max(rank[name] for rank in ranks) for name in ranks[0]} | means
+
+
+def samples(contenders, task, size, **options):
+    "One sample of each contender, taken in turns of `task.turn` steps."
+    jobs = launch_together([partial(measure, name, task) for name in contenders], size, task.device, **options)
+    return [dict(contender=name) | _summary(_checked(ranks, name, task)) for name, ranks in zip(contenders, jobs)]
 
 
 def _processor():

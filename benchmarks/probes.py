@@ -8,10 +8,12 @@ import resource
 import socket
 import struct
 import sys
-import time
 from collections import Counter, defaultdict
 from contextlib import ExitStack, contextmanager, suppress
+from functools import partial
+from pathlib import Path
 
+import baton
 import torch
 
 
@@ -19,16 +21,17 @@ class Clock:
     """Times the steps after the first `warmup`, and any named moments.
 
     The device is synchronised only where a time is read. Each of `probes` is active for the timed steps alone.
+    Other jobs get their turn after every `turn` of those steps.
     """
 
-    def __init__(self, device, warmup, steps, probes=()):
-        self.device, self.warmup, self.steps, self.probes = device, warmup, steps, probes
+    def __init__(self, device, warmup, steps, turn, probes=()):
+        self.device, self.warmup, self.steps, self.turn, self.probes = device, warmup, steps, turn, probes
         self.done, self.moments, self.found, self._active = 0, defaultdict(list), {}, ExitStack()
 
     def mark(self, name):
         if self.device.type == "cuda":
             torch.cuda.synchronize(self.device)
-        self.moments[name].append(time.perf_counter())
+        self.moments[name].append(baton.now())
 
     def step_done(self):
         self.done += 1
@@ -41,9 +44,55 @@ class Clock:
         elif self.done == self.warmup + self.steps:
             self.mark("last")
             self._active.close()
+        if self.turn and self.done >= self.warmup and (self.done - self.warmup) % self.turn == 0:
+            self.mark("turn")
+            baton.pass_on()
 
     def between(self, start, end):
         return self.moments[end][-1] - self.moments[start][-1]
+
+
+class Parts:
+    """Splits the time into the model's forward, the `update` from there to the optimizer's end, and the rest.
+
+    These are the host's times, so they mean nothing on a GPU.
+    """
+
+    def __init__(self, model):
+        self.totals, self._part, self._since = Counter(), "rest", baton.now()
+        # Not a hook: this package would show every validation batch to a hook that keeps something
+        model.forward = partial(self._forward, model, model.forward)
+
+    def _forward(self, model, forward, *inputs):
+        self._enter("forward" if model.training else "validation_forward")
+        output = forward(*inputs)
+        self._enter("update" if model.training else "rest")
+        return output
+
+    def watch(self, optimizer):
+        optimizer.register_step_post_hook(lambda *_: self._enter("rest"))
+
+    def _enter(self, part):
+        now = baton.now()
+        self.totals[self._part] += now - self._since
+        self._part, self._since = part, now
+
+    def _read(self):
+        self._enter(self._part)
+        return self.totals + Counter(page_faults=resource.getrusage(resource.RUSAGE_SELF).ru_minflt)
+
+    @contextmanager
+    def probe(self, found, steps):
+        before = self._read()
+        yield
+        found["parts"] = {part: total / steps for part, total in (self._read() - before).items()}
+
+
+def resident_memory():
+    "Bytes that are in memory now: this process's own, and pages of files such as libraries. Linux only."
+    status = Path("/proc/self/status")
+    fields = dict(line.split(":", 1) for line in status.read_text().splitlines()) if status.exists() else {}
+    return [1024 * int(fields.get(name, "0").split()[0]) for name in ("RssAnon", "RssFile")]
 
 
 def peak_memory(device):

@@ -89,6 +89,8 @@ MEASURES = [
     Ratio("training", "Noise: stock's training against itself", "train", "step", "stock", "stock_again"),
     Ratio("accumulation", "Speed with accumulation over 4 batches against stock", "accumulate", "step", "stock", "ours",
           at_least=1.35, models=("mlp",)),
+    Ratio("accumulation", "The same for hand-written DDP with `no_sync`", "accumulate", "step", "stock", "ddp",
+          models=("mlp",)),
     Ratio("validation", "Validation speed against stock", "train", "validation", "stock", "ours", at_least=1.8),
     Ratio("validation", "Noise: stock's validation against itself", "train", "validation", "stock", "stock_again"),
     Ratio("sync_bn", "Step time with `sync_bn=True` over `False`", "train", "step", "ours_sync_bn", "ours",
@@ -128,11 +130,15 @@ def spread(values, unit="", digits=2, scale=1):
     return f"{middle}{unit} ({low} to {high})" if len(values) > 1 else f"{middle}{unit}"
 
 
+def command(results):
+    return f"`{results['command']}` took {results['seconds'] / 60:.1f} minutes for {results['repeats']} rounds."
+
+
 def hardware(results):
     machine = results["machine"]
     gpus = f"{len(machine['gpus'])} × {machine['gpus'][0]}" if machine["gpus"] else "no GPU"
     versions = ", ".join(f"{name} {version}" for name, version in machine["versions"].items())
-    return (f"`{results['command']}` took {results['seconds'] / 60:.1f} minutes for {results['repeats']} rounds on "
+    return (f"{command(results)} The machine: "
             f"{machine['cores']} cores ({machine['processor']}), {machine['memory'] / 2**30:.0f} GiB, {gpus}, "
             f"{machine['system']}. Ranks: {machine['ranks']}; threads per rank: {machine['threads_per_rank']}; "
             f"rows per rank and batch: {machine['batch_per_rank']}. Versions: {versions}.")
@@ -142,7 +148,8 @@ def ratios_table(results):
     def cell(measure, model):
         rounds = measure.rounds(results, model)
         missed = rounds and measure.has_target(model) and not measure.met(median(rounds))
-        return spread(rounds, measure.unit) + (" **missed**" if missed else "")
+        digits = 3 if measure.group == "memory" else 2
+        return spread(rounds, measure.unit, digits) + (" **missed**" if missed else "")
 
     def target(measure):
         if not (measure.at_least or measure.at_most):
@@ -155,13 +162,13 @@ def ratios_table(results):
     return table(["Measure", "Target", *map(NAMES.get, models)], [row for row in rows if any(row[2:])])
 
 
-def absolute_table(results):
-    quantities = [("step", "Step, ms", 1e3, 1), ("validation", "Validation, ms", 1e3, 0),
-                  ("fixed", "Start and end of a fit, ms", 1e3, 0), ("memory", "Peak memory, MiB", 1 / MIB, 0)]
-    models, rows = list(results["models"]), []
+def _medians_table(results, quantities, contenders, scenario="train"):
+    "A row for each contender and each of `quantities`, which are a name, a label, a scale and a number of digits."
+    measured, rows = _select(results["samples"], scenario=scenario), []
+    models = _distinct(measured, "model")
     for quantity, label, scale, digits in quantities:
-        samples = [sample for sample in _select(results["samples"], scenario="train") if quantity in sample]
-        for contender in ("ddp", "lightning", "stock", "ours", "ours_sync_bn"):
+        samples = [sample for sample in measured if sample.get(quantity)]
+        for contender in contenders:
             cells = [_values(samples, quantity, model=model, contender=contender) for model in models]
             if any(cells):
                 medians = [f"{scale * median(cell):,.{digits}f}" if cell else "" for cell in cells]
@@ -169,10 +176,41 @@ def absolute_table(results):
     return table(["Median", "Contender", *map(NAMES.get, models)], rows)
 
 
+def absolute_table(results):
+    quantities = [("step", "Step, ms", 1e3, 1), ("validation", "Validation, ms", 1e3, 0),
+                  ("fixed", "Start and end of a fit, ms", 1e3, 0), ("memory", "Peak memory, MiB", 1 / MIB, 0)]
+    return _medians_table(results, quantities, ("ddp", "lightning", "stock", "ours", "ours_sync_bn"))
+
+
+def step_profile(results, scenario="train"):
+    quantities = [("forward", "Forward, ms", 1e3, 1), ("update", "Loss, backward and optimizer, ms", 1e3, 1),
+                  ("rest", "Loading and the rest, ms", 1e3, 1), ("page_faults", "Page faults", 1, 0)]
+    return _medians_table(results, quantities, ("ddp", "lightning", "stock", "ours"), scenario)
+
+
+def validation_profile(results):
+    "The last row is the most that any trainer could gain: stock's time over that of the forwards alone."
+    bounds = []
+    for model in results["models"]:
+        samples = _select(results["samples"], scenario="train", model=model)
+        stock = _values(samples, "validation", contender="stock")
+        forwards = _values(samples, "validation_forward", contender="ours")
+        bounds.append(spread([whole / part for whole, part in zip(stock, forwards)], "×"))
+    quantities = [("validation", "Validation, ms", 1e3, 0), ("validation_forward", "The model's forwards, ms", 1e3, 0)]
+    last = " | ".join(["| Speed if loading, loss and metrics took no time", "", *bounds])
+    return f"{_medians_table(results, quantities, ('stock', 'ours'))}\n{last} |"
+
+
+def memory_profile(results):
+    quantities = [("memory", "Peak memory, MiB", 1 / MIB, 1), ("libraries", "Pages of libraries, MiB", 1 / MIB, 1),
+                  ("imported", "Importing this package, MiB", 1 / MIB, 1)]
+    return _medians_table(results, quantities, ("stock", "ours"))
+
+
 def workloads_table(results):
     rows = [[NAMES[model], f"{results['models'][model]['parameters']:,}", results["models"][model]["batchnorm_layers"],
-             n["warmup"], n["steps"], n["valid_batches"]] for model, n in results["lengths"].items()]
-    return table(["Model", "Parameters", "BatchNorm layers", "Warm-up steps", "Timed steps",
+             n["warmup"], n["steps"], n["turn"], n["valid_batches"]] for model, n in results["lengths"].items()]
+    return table(["Model", "Parameters", "BatchNorm layers", "Warm-up steps", "Timed steps", "Steps in a turn",
                   "Validation batches per rank"], rows)
 
 
@@ -210,7 +248,8 @@ def png(figure):
 
 
 def speed_report(results):
-    return "\n\n".join([ratios_table(results), absolute_table(results), hardware(results)])
+    profiles = [] if results["machine"]["gpus"] else [step_profile(results)]
+    return "\n\n".join([ratios_table(results), absolute_table(results), *profiles, hardware(results)])
 
 
 def _busiest(sample):

@@ -6,6 +6,7 @@ Uses every GPU of the machine, else 2 CPU ranks. Writes speed.json and speed.png
 import argparse
 import compileall
 import json
+import os
 import sys
 import tempfile
 import time
@@ -15,24 +16,26 @@ from pathlib import Path
 import report
 import torch
 from contenders import CONTENDERS, Task
-from jobs import describe_machine, run_task, sample, turns
+from jobs import describe_machine, run_task, samples
 from probes import python_profile
 from workloads import BATCH, EPOCH_ROWS, MODELS, describe, unpack
 
-# Warm-up steps, timed steps and validation batches for each rank: about a second a sample on one CPU core.
+# Warm-up steps, steps in a turn (about a fifth of a second on one CPU core) and validation batches for each rank.
 # DDP rebuilds its buckets in the second step, so no warm-up is shorter than that.
-LENGTHS = dict(cnn=(5, 30, 78), resnet18=(2, 5, 8), mlp=(3, 10, 24), tabular=(5, 60, 78))
+LENGTHS = dict(cnn=(5, 10, 78), resnet18=(3, 1, 8), mlp=(3, 2, 24), tabular=(5, 15, 78))
+TURNS = 12
 ACCUMULATE = 4
 
 
 def build_task(scenario, model, data, args):
-    warmup, steps, valid_batches = LENGTHS[model]
-    task = Task(data, args.device, model, warmup * args.length, steps * args.length)
+    warmup, turn, valid_batches = (n * args.length for n in LENGTHS[model])
+    task = Task(data, args.device, model, warmup, TURNS * turn, turn)
     if scenario == "accumulate":
-        return replace(task, warmup=2 * ACCUMULATE, steps=4 * ACCUMULATE * args.length, accumulate=ACCUMULATE)
+        turn = ACCUMULATE * args.length  # the warm-up is long because the heap grows fastest at first
+        return replace(task, warmup=16 * ACCUMULATE, steps=TURNS * turn, turn=turn, accumulate=ACCUMULATE)
     if scenario == "checkpoint":  # epochs so short that one checkpoint stands out from the noise
-        return replace(task, warmup=1, steps=1, epochs=3 if model == "resnet18" else 5)
-    return replace(task, valid_batches=valid_batches * args.length)
+        return replace(task, warmup=1, steps=1, turn=2, epochs=3 if model == "resnet18" else 5)
+    return replace(task, valid_batches=valid_batches)
 
 
 def plan(args):
@@ -56,21 +59,21 @@ def print_profiles(cases, data, args):
 
 def benchmark(cases, data, args):
     tasks = {case: build_task(*case, data, args) for case in cases}
+    allocator = [f"{name}={value}" for name, value in os.environ.items() if name.startswith("MALLOC_")]
     results = dict(
-        command=" ".join(["python benchmarks/run.py", *sys.argv[1:]]),
+        command=" ".join([*allocator, "python benchmarks/run.py", *sys.argv[1:]]),
         machine=describe_machine(args.device, args.ranks),
         models={model: describe(model) for model in args.models},
         steps_per_epoch=EPOCH_ROWS // (BATCH * args.ranks),
-        lengths={model: dict(warmup=task.warmup, steps=task.steps, valid_batches=task.valid_batches)
+        lengths={model: dict(warmup=task.warmup, steps=task.steps, turn=task.turn, valid_batches=task.valid_batches)
                  for (scenario, model), task in tasks.items() if scenario == "train"},
         samples=[],
     )
     start = time.monotonic()
     for repeat in range(args.repeats):
         for (scenario, model), contenders in cases.items():
-            for contender in turns(contenders, repeat):
-                found = sample(contender, tasks[scenario, model], args.ranks)
-                results["samples"].append(dict(scenario=scenario, model=model, contender=contender) | found)
+            for found in samples(sorted(contenders), tasks[scenario, model], args.ranks):
+                results["samples"].append(dict(scenario=scenario, model=model) | found)
         results |= dict(repeats=repeat + 1, seconds=time.monotonic() - start)
         (args.out / "speed.json").write_text(report.to_json(results))  # an interrupted run keeps its whole rounds
         print(f"round {repeat + 1} of {args.repeats} done after {results['seconds']:.0f} s", file=sys.stderr)

@@ -13,7 +13,7 @@ from pathlib import Path
 import network
 import report
 from contenders import Task
-from jobs import describe_machine, launch, run_task, sample, turns
+from jobs import describe_machine, launch, run_task, samples
 from probes import collectives, wire
 from workloads import BATCH, MODELS, describe, unpack
 
@@ -34,24 +34,23 @@ def by_ranks(data, args):
 
 def by_data(data, args):
     "One epoch on a tenth of Fashion-MNIST, and on all of it."
-    for repeat in range(args.repeats):
+    for _ in range(args.repeats):
         for factor in (1, 10):
             batches, valid_batches = 46 * factor, 8 * factor
-            task = Task(data, "cpu", MODEL, warmup=2, steps=batches - 2, valid_batches=valid_batches)
+            task = Task(data, "cpu", MODEL, warmup=2, steps=batches - 2, turn=20, valid_batches=valid_batches)
             rows = dict(train_rows=2 * BATCH * batches, valid_rows=2 * BATCH * valid_batches)
-            for contender in turns(("stock", "ours"), repeat):
-                yield rows | dict(contender=contender) | sample(contender, task, 2)
+            for found in samples(("stock", "ours"), task, 2):
+                yield rows | found
 
 
 def by_delay(data, args):
-    task = Task(data, "cpu", MODEL, warmup=3, steps=8, valid_batches=8)
+    task = Task(data, "cpu", MODEL, warmup=3, steps=20, valid_batches=8)  # no turns: a pause would hide a delay
     for delay in args.delays:
         with network.delayed_link(delay) as enter:
             all_reduce = max(launch(network.all_reduce_time, 2, enter=enter))
-            for repeat in range(args.repeats):
-                for contender in turns(CONTENDERS, repeat):
-                    found = sample(contender, task, 2, enter=enter)
-                    yield dict(delay_ms=delay, all_reduce=all_reduce, contender=contender) | found
+            for _ in range(args.repeats):
+                for found in samples(CONTENDERS, task, 2, enter=enter):
+                    yield dict(delay_ms=delay, all_reduce=all_reduce) | found
 
 
 PARTS = dict(ranks=by_ranks, data=by_data, delay=by_delay)

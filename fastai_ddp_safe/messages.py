@@ -40,10 +40,11 @@ class _Pickler(cloudpickle.Pickler):
     def reducer_override(self, obj: Any) -> Any:
         if not isinstance(obj, Tensor) or isinstance(obj, torch.nn.Parameter) or obj.layout != torch.strided:
             return super().reducer_override(obj)
-        data = bytearray(obj.nbytes)
+        t = obj.as_subclass(Tensor).detach()  # on fastai's subclasses, even reading the shape is slow
+        data = bytearray(t.nbytes)
         if data:
-            torch.frombuffer(data, dtype=obj.dtype).view(obj.shape).copy_(obj.detach().as_subclass(Tensor))
-        return _tensor, (type(obj), obj.dtype, tuple(obj.shape), data, dict(vars(obj)))
+            torch.frombuffer(data, dtype=t.dtype).view(t.shape).copy_(t)
+        return _tensor, (type(obj), t.dtype, tuple(t.shape), data, dict(vars(obj)))
 
 
 def pack(value: Any) -> Tensor:
