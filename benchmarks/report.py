@@ -89,13 +89,15 @@ MEASURES = [
     Ratio("training", "Noise: stock's training against itself", "train", "step", "stock", "stock_again"),
     Ratio("accumulation", "Speed with accumulation over 4 batches against stock", "accumulate", "step", "stock", "ours",
           at_least=1.35, models=("mlp",)),
-    Ratio("accumulation", "The same for hand-written DDP with `no_sync`", "accumulate", "step", "stock", "ddp",
+    Ratio("accumulation", "Hand-written DDP with `no_sync` against stock", "accumulate", "step", "stock", "ddp",
           models=("mlp",)),
     Ratio("validation", "Validation speed against stock", "train", "validation", "stock", "ours", at_least=1.8),
     Ratio("validation", "Noise: stock's validation against itself", "train", "validation", "stock", "stock_again"),
     Ratio("sync_bn", "Step time with `sync_bn=True` over `False`", "train", "step", "ours_sync_bn", "ours",
           at_most=1.25, models=("resnet18",)),
     Ratio("memory", "Peak memory of a rank against stock", "train", "memory", "ours", "stock", at_most=1.0),
+    Ratio("memory", "Peak memory with accumulation against stock", "accumulate", "memory", "ours", "stock", at_most=1.0,
+          models=("mlp",)),
     Ratio("memory", "Noise: stock's memory against itself", "train", "memory", "stock_again", "stock"),
     CheckpointCost("checkpoint", "Time lost to default checkpointing", "checkpoint", "epoch", "ours_checkpointing",
                    "ours", at_most=1.0),
@@ -144,7 +146,7 @@ def hardware(results):
             f"rows per rank and batch: {machine['batch_per_rank']}. Versions: {versions}.")
 
 
-def ratios_table(results):
+def ratios_table(results, group=None):
     def cell(measure, model):
         rounds = measure.rounds(results, model)
         missed = rounds and measure.has_target(model) and not measure.met(median(rounds))
@@ -158,7 +160,8 @@ def ratios_table(results):
         return bound + measure.unit + "".join(f" ({NAMES[model]})" for model in measure.target_models)
 
     models = list(results["models"])
-    rows = [[measure.label, target(measure), *(cell(measure, model) for model in models)] for measure in MEASURES]
+    shown = [measure for measure in MEASURES if group in (None, measure.group)]
+    rows = [[measure.label, target(measure), *(cell(measure, model) for model in models)] for measure in shown]
     return table(["Measure", "Target", *map(NAMES.get, models)], [row for row in rows if any(row[2:])])
 
 
@@ -261,7 +264,7 @@ def ranks_table(results):
     rows = []
     for sample in results["ranks"]:
         plain = mean(_select(results["ranks"], ranks=sample["ranks"], contender="ddp")[0]["bytes"])
-        calls = ", ".join(f"{n:g} {name}" for name, n in _busiest(sample).items()) or "none"
+        calls = ", ".join(f"{n:g} {name}" for name, n in _busiest(sample).items() if name != "recv") or "none"
         rows.append([sample["ranks"], NAMES[sample["contender"]], calls, f"{max(sample['bytes']):,.0f}",
                      f"{mean(sample['bytes']) - plain:+,.0f}" if sample["contender"] != "ddp" else "",
                      f"{max(sample['memory']) / MIB:.0f}"])
