@@ -41,6 +41,8 @@ def _touch_gpu():
 @cache
 def _processes(device):
     os.environ[_NVML_CHECK] = "1"
+    if device == "cpu":
+        os.environ["CUDA_VISIBLE_DEVICES"] = ""  # starting CUDA would count in a rank's memory
     os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(Path(__file__).parent), os.getenv("PYTHONPATH")]))
     forks = multiprocessing.get_context("forkserver")
     forks.set_forkserver_preload(["jobs", "torch._dynamo"])
@@ -146,7 +148,7 @@ def run_task(contender, task, size, **options):
 def _summary(ranks):
     "The slowest rank's times, the largest rank's memory, and the mean of the ranks' parts."
     parts = [rank.pop("parts") for rank in ranks]
-    means = {name: mean(theirs[name] for theirs in parts) for name in parts[0]}
+    means = {name: mean(theirs.get(name, 0) for theirs in parts) for name in parts[0]}
     return {name: max(rank[name] for rank in ranks) for name in ranks[0]} | means
 
 

@@ -171,6 +171,7 @@ class Checkpoints:
             set_loader_state(dl, state)
         set_random_state(decode(ranks[0 if resized else world.rank]["random"]), world.device)
         self.losses.probed, self.steps, self.times = dict(saved["losses"]), saved["steps"], list(saved["times"])
+        self.gradients.set_history(*saved.get("reducers", (0, [])))
 
     def _resized(self, saved: dict[str, Any]) -> dict[str, Any]:
         dl, ranks = self.learn.dls.train, saved["ranks"]
@@ -205,6 +206,7 @@ class Checkpoints:
                 plan=self.plan,
                 cancelled=cancelled,
                 losses=dict(self.losses.probed),
+                reducers=self.gradients.history(),
                 unsaved=unsaved_attributes(learn),
                 new_loader=self._has_new_loader(),
             )

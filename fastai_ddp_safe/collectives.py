@@ -21,6 +21,8 @@ from .watchdog import Position
 # %% ../nbs/api/06_collectives.ipynb #5b5d6f61
 _SMALL = 2**18  # elements in all, below which `exchange` beats gloo's ring
 _PROBE_TAG = 1
+# Into one tensor, since a list takes a copy for each rank. Older torch has only the second name.
+_all_gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
 
 
 class World(Voter):
@@ -119,7 +121,7 @@ class World(Voter):
             if t.device.type == "cpu":
                 return finish(exchange(self.group, self.rank, self.size, t, tag))
             result = t.new_empty((self.size, *t.shape))
-            dist.all_gather(list(result.unbind()), t.contiguous(), self.group)
+            _all_gather(result.view(-1), t.contiguous().view(-1), self.group)
             return result
 
     def summed(self, label: str, t: Tensor) -> Tensor:

@@ -178,7 +178,7 @@ class Voter:
             with self.talking():
                 next(steps)
                 # Within a step another vote is sure to follow. A profiler must not see a receive that may outlive it.
-                if self.step and not torch.autograd._profiler_enabled():
+                if self.step and not torch.autograd.profiler._is_profiler_enabled:
                     self._inbox = listen(self.control, self.rank, self.size, mine, _VOTE_TAG)
         return steps
 
