@@ -97,7 +97,7 @@ def _keep_freed_memory() -> None:
 
     It keeps twice the largest block that it has seen freed, up to blocks of 32 MiB. This one is never touched.
     """
-    torch.empty(31 * 2**20, dtype=torch.uint8, device="cpu")
+    torch.UntypedStorage(31 * 2**20, device="cpu")
 
 
 def will_step(learn: Learner, rows: int) -> bool:
