@@ -121,7 +121,8 @@ def load(name, folder=RESULTS):
 
 
 def table(header, rows):
-    return "\n".join("| " + " | ".join(map(str, row)) + " |" for row in [header, ["---"] * len(header), *rows])
+    rules = ["-" * min(32, max(8, *(len(str(cell)) for cell in column))) for column in zip(header, *rows)]  # widths
+    return "\n".join("| " + " | ".join(map(str, row)) + " |" for row in [header, rules, *rows])
 
 
 def spread(values, unit="", digits=2, scale=1):
