@@ -306,6 +306,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                          'fastai_ddp_safe/fingerprints.py'),
                                               'fastai_ddp_safe.fingerprints._words': ( 'api/fingerprints.html#_words',
                                                                                        'fastai_ddp_safe/fingerprints.py'),
+                                              'fastai_ddp_safe.fingerprints.all_tensors': ( 'api/fingerprints.html#all_tensors',
+                                                                                            'fastai_ddp_safe/fingerprints.py'),
                                               'fastai_ddp_safe.fingerprints.data_digest': ( 'api/fingerprints.html#data_digest',
                                                                                             'fastai_ddp_safe/fingerprints.py'),
                                               'fastai_ddp_safe.fingerprints.data_facts': ( 'api/fingerprints.html#data_facts',

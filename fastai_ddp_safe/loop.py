@@ -21,7 +21,7 @@ from .callbacks import handler, is_marked, is_rank0_only, on_its_own
 from .collectives import World
 from .devices import place_learner, place_loader
 from .evaluation import Evaluation, inference_key
-from .fingerprints import learner_modules, named_tensors
+from .fingerprints import all_tensors, learner_modules
 from .gradients import Gradients
 from .messages import digest
 from .metrics import mergeable_state, on_global_batch
@@ -181,7 +181,7 @@ class Loop:
         if self.world.size == 1 or not isinstance(learn.dl, (DataLoader, torch.utils.data.DataLoader)):
             return False
         modules = learner_modules(learn)
-        weights = checksums(list((named_tensors(modules) | named_tensors(modules, buffers=True)).values()))
+        weights = checksums(list(all_tensors(modules).values()))
         key = inference_key(learn, learn.dl)
         return key is not None and self.world.all_are(f"evaluating ({digest(key, weights):x})")
 

@@ -25,7 +25,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from .batchnorm import plain
 from .callbacks import fastai_bases, is_rank0_only
 from .collectives import World
-from .fingerprints import learner_modules, named_tensors
+from .fingerprints import all_tensors, learner_modules, named_tensors
 from .loop import replacing
 from .options import Options
 from .patches import TRAINER
@@ -57,7 +57,7 @@ _LEFT_OUT |= {"NonNativeMixedPrecision", "ModelToHalf"}
 @contextmanager
 def untouched(learn: Learner, device: torch.device) -> Iterator[None]:
     modules = learner_modules(learn, callbacks=True)
-    tensors = (named_tensors(modules) | named_tensors(modules, buffers=True)).values()
+    tensors = all_tensors(modules).values()
     saved = [(t, t.detach().to("cpu", copy=True), t.requires_grad, t.grad) for t in tensors]
     holders = [learn.loss_func, *(module for root in modules.values() for module in root.modules())]
     states = [getattr(holder, "__dict__", {}) for holder in holders]

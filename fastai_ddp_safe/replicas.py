@@ -21,7 +21,7 @@ from torch import Tensor
 from .batchnorm import of_type, plain
 from .collectives import World
 from .devices import Slot, place_learner, slots
-from .fingerprints import learner_modules, named_tensors
+from .fingerprints import all_tensors, learner_modules, named_tensors
 from .messages import digest
 from .steps import tensors_in
 from .widening import unwrapped
@@ -109,7 +109,7 @@ def set_hyper_values(learn: Learner, values: list[dict[str, Any]]) -> None:
 
 def adopt_weights(world: World, learn: Learner, doing: str) -> None:
     modules = learner_modules(learn)
-    adopt_tensors(world, doing, named_tensors(modules) | named_tensors(modules, buffers=True))
+    adopt_tensors(world, doing, all_tensors(modules))
 
 
 def start_alike(world: World, learn: Learner) -> None:

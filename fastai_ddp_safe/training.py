@@ -23,7 +23,8 @@ from .callbacks import fastai_bases, handler, is_rank0_only, is_users_code
 from .checkpoints import Checkpoints
 from .collectives import World
 from .devices import place_learner, place_loader
-from .fingerprints import data_facts, learner_modules, model_facts, named_tensors, refuse_differences
+from .fingerprints import all_tensors, data_facts, learner_modules, model_facts, named_tensors
+from .fingerprints import refuse_differences
 from .gradients import Gradients
 from .launcher import announce
 from .loaders import Piece, end_pass, load
@@ -32,7 +33,7 @@ from .plans import agree_on_draw, cut_plan, draw_plan
 from .randomness import adopt_rank0_streams, use_own_streams
 from .replicas import adopt_tensors, adopt_weights, refuse_drift, start_alike
 from .stepping import Stepper
-from .steps import LossParts
+from .steps import PADS_ITS_SLICE, LossParts
 from .streams import Stream, cut_again
 from .votes import EmptySlice
 from .widening import is_global, is_stream, refuse_sharded, unwrapped, widened
@@ -68,7 +69,7 @@ def _announce_differences(learn: Learner, options: Options) -> None:
             announce(f"In training, {type(cb).__name__} records its own rank's slice of each batch.")
     dl = unwrapped(learn.dls.train)
     if isinstance(dl, DataLoader) and any(tfm.name != "noop" for tfm in getattr(dl.before_batch, "fs", ())):
-        announce("Each rank pads its own slice, so a model or loss that sees padding differs from one process.")
+        announce(PADS_ITS_SLICE)
 
 # %% ../nbs/api/33_training.ipynb #ae638d83
 class Training:
@@ -145,7 +146,7 @@ class Training:
         self.users_events = {name for theirs, _ in everyones for name in theirs}
         common = {name: module for name, module in modules.items() if all(name in theirs for _, theirs in everyones)}
         if common != self.modules:  # `before_fit` may have made or changed them
-            adopt_tensors(world, "taking rank 0's weights", named_tensors(common) | named_tensors(common, buffers=True))
+            adopt_tensors(world, "taking rank 0's weights", all_tensors(common))
         self.modules = common
         self.gradients.track([*named_tensors(common).values(), *(p for group in learn.opt.param_lists for p in group)])
         if self.options.sync_bn and world.group is not None:
