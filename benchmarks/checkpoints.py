@@ -70,17 +70,15 @@ class Gaps(Callback):
 
 def stall(folder):
     "One fit has a checkpoint every 5 steps, and two others one at the end of each epoch of 5."
-    learn, by_step, saves = learner(steps=21), rank0_only(Gaps()), []
+    learn, by_step = learner(steps=21), rank0_only(Gaps())
     with learn.safe_distrib_ctx(checkpoint_dir=folder, checkpoint_every=5), learn.no_logging(), suppress(EOFError):
         by_step("called")
         learn.fit(1, cbs=[by_step, stop_at(20), rank0_only(Callback(after_pred=let_the_write_end))])
-    for _ in range(3):
-        start = time.perf_counter()
-        torch.save(dict(model=learn.model.state_dict(), opt=learn.opt.state_dict()), plain := Path(folder, "plain.pth"))
-        saves.append(time.perf_counter() - start)
-        plain.unlink()
+    saves = plain_saves(learn, folder)
     by_epoch = fit_by_epoch(Path(folder, "epochs"))
-    with_callback = fit_by_epoch(Path(folder, "callback"), Callback(after_epoch=lambda cb: None))
+    saves += plain_saves(learn, folder)
+    with_callback = fit_by_epoch(Path(folder, "callback"), Callback(after_batch=lambda cb: cb.loss.item()))
+    saves += plain_saves(learn, folder)
     seconds = dict(
         torch_save=saves,
         step=by_step.between("after_batch", "before_batch")[4::5],
@@ -94,6 +92,16 @@ def stall(folder):
     return dict(seconds=seconds, median_over_torch_save=ratios)
 
 
+def plain_saves(learn, folder):
+    seconds = []
+    for _ in range(3):
+        start = time.perf_counter()
+        torch.save(dict(model=learn.model.state_dict(), opt=learn.opt.state_dict()), plain := Path(folder, "plain.pth"))
+        seconds.append(time.perf_counter() - start)
+        plain.unlink()
+    return seconds
+
+
 def fit_by_epoch(folder, *cbs):
     learn, gaps = learner(steps=5), rank0_only(Gaps())
     with learn.safe_distrib_ctx(checkpoint_dir=folder), learn.no_logging():
@@ -104,7 +112,7 @@ def fit_by_epoch(folder, *cbs):
 
 
 def epoch_pauses(gaps):
-    "An epoch's checkpoint takes two copies: when its training ends, and when its validation has."
+    "An epoch's checkpoint pauses twice: when its training ends, and when its validation has."
     pairs = zip(gaps.between("after_batch", "after_train"), gaps.between("after_epoch", "before_epoch"))
     return [before + after for before, after in pairs]
 

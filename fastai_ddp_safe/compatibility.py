@@ -65,10 +65,6 @@ FASTAI = [
         Reliance(f"fastai.learner:Learner.{name}", "a subclass's own keeps the last vote of a step", "70_other_code")
         for name in ("_do_grad_opt", "_backward", "_step")
     ),
-    *(
-        Reliance(f"fastai.learner:Learner.{name}", "a user's own may change the optimizer", "52_lost_work")
-        for name in ("_do_epoch", "_do_epoch_train", "_do_epoch_validate")
-    ),
     Reliance("fastai.learner:Learner._end_cleanup", "drops the last batch before a launch", "41_safe_launch"),
     Reliance("fastai.learner:Recorder._valid_mets", "the metrics to merge", "27_metrics"),
     Reliance("fastai.optimizer:Optimizer._keep_on_clear", "settings that every rank keeps", "82_sharded_optimizer"),
@@ -162,6 +158,8 @@ TORCH = [
     Reliance("torch:ops.aten._standard_gamma", "a draw that is turned off", "71_callback_terms"),
     Reliance("torch:ops.aten._sample_dirichlet", "the same", "71_callback_terms"),
     Reliance("torch:_C._functions.AccumulateGrad", "a leaf's node, known by its name", "40_counts"),
+    Reliance("torch:_C._storage_Use_Count", "whether a tensor's memory has another view", "52_lost_work"),
+    Reliance("torch:UntypedStorage._cdata", "the argument of that", "52_lost_work"),
     Reliance("torch:Tensor._is_view", "autograd treats views apart", "10_founding"),
     Reliance("torch:Tensor._version", "shows a change in place", "27_metrics"),
     Reliance("torch:_foreach_mul", "copies many buffers in one call", "11_parity"),

@@ -166,7 +166,8 @@ class Checkpointer:
         return (self.resume.position.batch, self.resume.position.draw) if self.resume else (0, None)
 
     def drawn(self, draw: dict[str, Any], plan: int) -> None:
-        position, resume, self.resume, self.saver.held = self.position, self.resume, None, None
+        position, resume, self.resume = self.position, self.resume, None
+        self.saver.drop_held()
         position.epoch, position.draw, position.plan = self.learn.epoch, draw, plan
         position.new_loader = unwrapped(self.learn.dls.train) is not self.first_loader
         if resume:

@@ -4,12 +4,14 @@
 
 # %% auto #0
 __all__ = ['SET_UP', 'named_layers', 'set_tensor', 'Weights', 'OptimizerState', 'learned_attributes', 'loader_transforms',
-           'Transforms', 'Loaders', 'ExtraState', 'HiddenState', 'running_callbacks', 'CallbackStates', 'RandomStreams']
+           'Transforms', 'Loaders', 'ExtraState', 'HiddenState', 'StrategyState', 'running_callbacks', 'CallbackStates',
+           'RandomStreams']
 
 # %% ../../nbs/api/checkpoint/32_parts.ipynb #d48017ef
 from collections.abc import Iterable
 from contextlib import nullcontext, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from itertools import compress
 from typing import Any
 
 import numpy as np
@@ -23,6 +25,8 @@ from torch import Tensor, nn
 
 from .encoding import encodable, encode
 from .state import named_callbacks
+from .threads import map_tensors
+from .write_watch import View, view_of
 from ..cluster.announcements import warn_once
 from ..cluster.environment import job_rank
 from ..comm.callbacks import is_rank0_only
@@ -30,7 +34,8 @@ from ..comm.checksums import checksums
 from ..comm.messages import digest
 from ..comm.randomness import random_state, set_random_state
 from ..comm.reflection import all_tensors, learner_modules, named_tensors
-from ..comm.tensors import mapped_empty, tensors_in
+from ..comm.stateful import Stateful
+from ..comm.tensors import Sharded, has_bits, mapped_empty, tensors_in
 from ..data.global_batch import unwrapped
 from ..data.sampling import loader_state, set_loader_state
 from ..parallel.optimizer_state import placed, read_entries, write_entries
@@ -203,6 +208,26 @@ class HiddenState(_Part):
         layers = named_layers(self.learn)
         for name in state.keys() & layers.keys():
             vars(layers[name]).update(send_to_device(state[name], self.device))
+
+# %% ../../nbs/api/checkpoint/32_parts.ipynb #43ab60ee
+@dataclass
+class StrategyState:
+    "`zero` has the gradients that were last found to be zero. They are not read again while they are in it."
+
+    strategy: Stateful
+    zero: set[View] = field(default_factory=set)
+
+    def state_dict(self) -> dict[str, Any]:
+        state = self.strategy.state_dict()
+        reduced = state["grads"].keys() - state["unreduced"]
+        grads = {name: g for name, g in state["grads"].items() if name in reduced and not isinstance(g, Sharded)}
+        unread = {name: g for name, g in grads.items() if view_of(g) not in self.zero}
+        zero = grads.keys() - compress(unread, map_tensors(has_bits, list(unread.values())))
+        self.zero = {view_of(grads[name]) for name in zero}
+        return state | dict(grads={name: g for name, g in state["grads"].items() if name not in zero})
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.strategy.load_state_dict(state)
 
 # %% ../../nbs/api/checkpoint/32_parts.ipynb #45c3ee47
 def running_callbacks(learn: Learner) -> dict[str, Callback]:

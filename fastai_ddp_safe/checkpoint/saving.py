@@ -10,20 +10,22 @@ import time
 from dataclasses import replace
 from typing import Any
 
-from fastai.callback.core import Callback
 from fastai.learner import Learner
-from torch import nn
+from torch import Tensor, nn
 
 from .catalog import checkpoint_name, start_name
 from .encoding import encode
 from .format import last_metrics
+from .parts import Weights
 from .rank_parts import take_part
 from .snapshots import FitPosition, RunState
 from .state import named_callbacks
+from .write_watch import WriteWatch
 from .writer import Writer
-from ..comm.callbacks import handler, is_rank0_only, is_users_code
 from ..comm.reflection import slots
+from ..comm.tensors import tensors_in
 from ..data.fingerprints import data_digest
+from ..parallel.optimizer_state import read_entries
 
 # %% ../../nbs/api/checkpoint/57_saving.ipynb #8ee90039
 def unsaved_attributes(learn: Learner) -> dict[str, int]:
@@ -35,12 +37,12 @@ def unsaved_attributes(learn: Learner) -> dict[str, int]:
         if key not in ("run", "learn") and not isinstance(value, (nn.Module, str))
     }
 
-# %% ../../nbs/api/checkpoint/57_saving.ipynb #bca27376
-def _optimizer_rests(learn: Learner) -> bool:
-    code = [handler(cb, event) for cb in learn.cbs if not is_rank0_only(cb) for event in Callback._methods]
-    code += [type(learn), learn._do_epoch, learn._do_epoch_train, learn._do_epoch_validate, learn.all_batches]
-    code += [learn.one_batch, learn._do_one_batch, learn._with_events, learn._call_one]
-    return not any(map(is_users_code, code))
+# %% ../../nbs/api/checkpoint/57_saving.ipynb #6bd3bb11
+def _watched_tensors(learn: Learner) -> list[Tensor]:
+    "A forward uses the weights, so only a device's can be shown to be unchanged."
+    weights = list(Weights(learn).state_dict()["tensors"].values())
+    grads = [t.grad for t in weights if t.is_leaf]
+    return tensors_in([[t for t in weights if not t.is_cpu], grads, read_entries(learn.opt)])
 
 # %% ../../nbs/api/checkpoint/57_saving.ipynb #02a58c50
 class Saver:
@@ -49,15 +51,16 @@ class Saver:
     def __init__(self, state: RunState, position: FitPosition, writer: Writer, header: dict[str, Any]):
         self.world, self.state, self.position, self.writer, self.header = state.world, state, position, writer, header
         self.held: dict[str, Any] | None = None
-        self.uncopied: dict[str, Any] = {}  # the parts of `held` whose tensors are the live ones
+        self.watch = WriteWatch()  # on the tensors that `held` has copies of
         self.last: tuple[int, int] | None = None  # the epoch and batch of the last checkpoint
         self.last_time = time.monotonic()
 
-    def _snapshot(self, position: FitPosition, holding: bool = False) -> dict[str, Any]:
-        self.held, self.uncopied = None, {}
+    def _snapshot(self, position: FitPosition) -> dict[str, Any]:
+        unchanged = self.watch.finish(_watched_tensors(self.state.learn)) if self.watch.evidence else set()
+        self.drop_held()
         with self.world.progress.excused():
             self.writer.background.wait()
-            state, staging = self.state.capture(), self.writer.staging
+            state, staging = self.state.capture(unchanged), self.writer.staging
             part = take_part(self.world, state) if self.world.may_be_asked else None
             if not state:
                 own = dict(part=replace(part, rows=staging.copy(part.rows))) if part else {}
@@ -65,9 +68,8 @@ class Saver:
             position = replace(position, unsaved=unsaved_attributes(self.state.learn))
             metrics = last_metrics(state["shared"]["loop"]["callbacks"].get("Recorder 1", {}))
             first, *others = state.pop("ranks")  # the others' have arrived as copies
-            rests = holding and not part and _optimizer_rests(self.state.learn)
-            self.uncopied = dict(optimizer=state["shared"].pop("optimizer")) if rests else {}
-            state, first = staging.copy((state | dict(position=encode(position.state_dict())), first))
+            state |= dict(position=encode(position.state_dict()))
+            state, first = staging.copy((state, first), unchanged=unchanged)
             state |= dict(part=replace(part, rows=staging.copy(part.rows, further=True))) if part else {}
             return self.header | state | dict(ranks=[first, *others], metrics=metrics, written=time.time())
 
@@ -86,13 +88,20 @@ class Saver:
     def hold(self, **place: Any) -> None:
         position = replace(self.position, **place)
         is_saved = (position.epoch, position.batch) == self.last and not position.cancelled
-        self.held = {} if is_saved else self._snapshot(position, holding=True)
+        self.drop_held()
+        self.held = {} if is_saved else self._snapshot(position)
+        if self.held and self.world.rank == 0:
+            self.watch.start(_watched_tensors(self.state.learn))
+
+    def drop_held(self) -> dict[str, Any] | None:
+        self.watch.stop()
+        held, self.held = self.held, None
+        return held
 
     def flush(self) -> None:
         "Write what is held, and wait until all is in the folder. It makes no exchange."
-        held, self.held = self.held, None
+        held = self.drop_held()
         with self.world.progress.excused():
             if held:
-                held.get("shared", {}).update(self.writer.staging.copy(self.uncopied, further=True))
                 self._write(held)
             self.writer.background.wait()

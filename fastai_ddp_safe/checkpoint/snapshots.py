@@ -23,10 +23,12 @@ from fastai_ddp_safe.checkpoint.parts import (
     Loaders,
     OptimizerState,
     RandomStreams,
+    StrategyState,
     Transforms,
     Weights,
 )
 from .state import LoopState
+from .write_watch import View
 from ..comm.collectives import World
 from ..comm.stateful import Stateful
 from ..comm.tensors import mapped_empty
@@ -123,7 +125,7 @@ class RunState:
 
     def __init__(self, world: World, learn: Learner, strategy: Stateful, losses: Stateful):
         self.world, self.learn, device = world, learn, world.device
-        self.loop, self.callbacks = LoopState(learn), CallbackStates(learn)
+        self.loop, self.callbacks, self.strategy = LoopState(learn), CallbackStates(learn), StrategyState(strategy)
         self.shared: dict[str, Stateful] = dict(
             weights=Weights(learn),
             optimizer=OptimizerState(learn, device),
@@ -136,13 +138,14 @@ class RunState:
         self.own: dict[str, Stateful] = dict(
             extra=ExtraState(learn),
             hidden=HiddenState(learn, device),
-            strategy=strategy,
+            strategy=self.strategy,
             callbacks=self.callbacks,
             random=RandomStreams(learn, device),
         )
 
-    def capture(self) -> dict[str, Any]:
-        "Rank 0's tensors in it are the live ones."
+    def capture(self, unchanged: Collection[View] = ()) -> dict[str, Any]:
+        "Rank 0's tensors in it are the live ones. What is `unchanged` since the last capture is not read again."
+        self.strategy.zero.intersection_update(unchanged)
         shared = {name: part.state_dict() for name, part in self.shared.items()}
         own = _encoded({name: part.state_dict() for name, part in self.own.items()})
         ranks = self.world.gather("taking a checkpoint", own)

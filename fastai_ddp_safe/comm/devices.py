@@ -104,10 +104,13 @@ def place_loader(dl: Any, device: torch.device) -> None:
             dl.dataset.device = device  # a tabular dataset places its own batches
 
 # %% ../../nbs/api/comm/60_devices.ipynb #23ef5061
-def place_learner(learn: Learner, device: torch.device) -> None:
-    learn.model.to(device)
+def place_learner(learn: Learner, device: torch.device, again: bool = False) -> None:
+    "`again` leaves a model that is in place alone, with its gradients and optimizer, whose use a checkpoint watches."
+    stays = again and all(t.device == device for t in (*learn.model.parameters(), *learn.model.buffers()))
+    if not stays:
+        learn.model.to(device)
     move_tensors(learn.loss_func, device)
-    if learn.opt is not None:
+    if learn.opt is not None and not stays:
         for state in vars(learn.opt).get("opt", learn.opt).state.values():
             # torch's optimizers keep their step counts on the CPU
             state.update({k: v.to(device) for k, v in state.items() if isinstance(v, Tensor) and k != "step"})

@@ -23,7 +23,7 @@ from ..comm.collectives import World
 from ..comm.devices import place_learner
 from ..comm.messages import digest
 from ..comm.reflection import all_tensors, learner_modules, named_tensors
-from ..comm.tensors import Sharded, has_bits
+from ..comm.tensors import Sharded
 from .averaging import NO_SPARSE, average
 from .buckets import Layout, Reducers, detach_from_buckets, walk_graph
 from .replicas import adopt_tensors, adopt_weights, refuse_drift, start_alike
@@ -200,8 +200,7 @@ class Replication(Gradients):
         "The two paths round differently, so the history of the reducers is part of it."
         params = named_tensors(learner_modules(self.learn, callbacks=True))
         unreduced = {name for name, p in params.items() if self.params.numbers.get(id(p)) in self.unreduced}
-        held = {name: p.grad for name, p in params.items() if p.grad is not None and not isinstance(p, Sharded)}
-        grads = {name: grad for name, grad in held.items() if name in unreduced or has_bits(grad)}
+        grads = {name: p.grad for name, p in params.items() if p.grad is not None and not isinstance(p, Sharded)}
         reducers = self.reducers.built, list(self.reducers.by_layout)
         return dict(grads=grads, unreduced=sorted(unreduced), reducers=reducers)
 

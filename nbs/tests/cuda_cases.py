@@ -9,7 +9,7 @@ import os
 import sys
 import time
 import traceback
-from contextlib import redirect_stdout
+from contextlib import ExitStack, redirect_stdout
 from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
@@ -19,10 +19,13 @@ import torch
 import torch.distributed as dist
 from accelerate import InitProcessGroupKwargs
 from cases import each, fit
+from crashes import rerun
 from fastai.vision.all import SGD, Callback, DataLoaders, GradientClip, Learner, TfmdDL, noop, set_seed
 from fastcore.test import ExceptionExpected
 from harness import *
 from torch import nn
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
 from toys import rows, toy_dls, toy_learner
 
 CASES = {}
@@ -196,13 +199,60 @@ def large_tensor_in_a_checkpoint():
     "Its copy on the host has its values and its strides, as has that of a tensor that was there already."
 
     def staged():
-        from fastai_ddp_safe.checkpoint.writer import Staging
+        from fastai_ddp_safe.checkpoint.staging import Staging
 
         host = torch.randn(64, 64, 5, 5).contiguous(memory_format=torch.channels_last)
         copies = Staging().copy([host.to("cuda:0"), host])
         return [(copy.device.type, copy.stride() == host.stride(), torch.equal(copy, host)) for copy in copies]
 
     assert run_ranks(staged, 1)[0].value == [("cpu", True, True)] * 2
+
+
+class FailedGpu(TorchDispatchMode):
+    "As after a device-side assert, no operator works on a GPU."
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        if any(isinstance(t, torch.Tensor) and t.is_cuda for t in tree_leaves((args, kwargs))):
+            raise RuntimeError("device-side assert triggered")
+        return op(*args, **(kwargs or {}))
+
+
+@case
+def checkpoint_around_validation():
+    "Only what validation has changed is copied twice, and a GPU that fails there loses no step."
+
+    def runs():
+        from fastai_ddp_safe.checkpoint import staging, threads
+
+        def counting(job, tensors, *others):
+            copies.append(len(tensors))
+            return threads.map_tensors(job, tensors, *others)
+
+        def change_one_value(cb):
+            cb.opt.state[cb.model[0].weight]["grad_avg"].data[7, 3] += 1
+
+        def script(folder, gpu_fails=False):
+            def validate(cb):
+                if gpu_fails:
+                    failure.enter_context(FailedGpu())
+                    raise RuntimeError("on purpose")
+
+            model = nn.Sequential(nn.Linear(6, 30_000), nn.Tanh(), nn.Linear(30_000, 3))
+            cb = Callback(after_train=change_one_value, before_validate=validate)
+            learn = toy_learner(toy_dls(12), model, lr=1e-5, cbs=cb)
+            with ExitStack() as failure, context(learn, checkpoint_dir=folder, device="cuda:0"):
+                learn.fit(2)
+            return trained(learn)
+
+        staging.map_tensors, copies = counting, []
+        whole = rerun(script, folder="whole")
+        assert copies == [2, 4, 1, 4, 1, 4], copies  # the start, each epoch before and after validation, and the end
+        for broken, folder in [(dict(gpu_fails=True), "in validation"), (dict(breaks_at=4), "after it")]:
+            first, second = rerun(script, folder=folder, **broken), rerun(script, folder=folder)
+            assert first.error and len(first.steps) == 3 and first.steps + second.steps == whole.steps, (first, second)
+            assert_close(second.value, whole.value, 0)
+
+    run_ranks(runs, 0)
 
 
 @case
