@@ -57,9 +57,14 @@ class Gaps(Callback):
     "The time from each event to the next, during which no callback and no batch runs."
 
     order = 1000
+    logs = {}  # not on the callback, whose attributes each checkpoint reads
 
     def __init__(self):
-        self.log = []
+        self.logs[id(self)] = []
+
+    @property
+    def log(self):
+        return self.logs[id(self)]
 
     def __call__(self, event):
         self.log.append((event, time.perf_counter()))
@@ -69,7 +74,7 @@ class Gaps(Callback):
 
 
 def stall(folder):
-    "One fit has a checkpoint every 5 steps, and two others one at the end of each epoch of 5."
+    "One fit has a checkpoint every 5 steps, two have one at the end of each epoch of 5, and one has none."
     learn, by_step = learner(steps=21), rank0_only(Gaps())
     with learn.safe_distrib_ctx(checkpoint_dir=folder, checkpoint_every=5), learn.no_logging(), suppress(EOFError):
         by_step("called")
@@ -79,11 +84,12 @@ def stall(folder):
     saves += plain_saves(learn, folder)
     with_callback = fit_by_epoch(Path(folder, "callback"), Callback(after_batch=lambda cb: cb.loss.item()))
     saves += plain_saves(learn, folder)
+    usual = statistics.median(between_epochs(fit_by_epoch(None)))
     seconds = dict(
         torch_save=saves,
         step=by_step.between("after_batch", "before_batch")[4::5],
-        epoch=epoch_pauses(by_epoch),
-        epoch_with_callback=epoch_pauses(with_callback),
+        epoch=[took - usual for took in between_epochs(by_epoch)],
+        epoch_with_callback=[took - usual for took in between_epochs(with_callback)],
         start_of_fit=by_step.between("called", "before_fit") + by_epoch.between("called", "before_fit"),
         end_of_fit=by_epoch.between("after_fit", "returned"),
     )
@@ -111,10 +117,11 @@ def fit_by_epoch(folder, *cbs):
     return gaps
 
 
-def epoch_pauses(gaps):
-    "An epoch's checkpoint pauses twice: when its training ends, and when its validation has."
-    pairs = zip(gaps.between("after_batch", "after_train"), gaps.between("after_epoch", "before_epoch"))
-    return [before + after for before, after in pairs]
+def between_epochs(gaps):
+    "From an epoch's last training batch to the start of the next epoch, so that a slower validation counts too."
+    ends = [t for (_, t), (following, _) in zip(gaps.log, gaps.log[1:]) if following == "after_train"]
+    starts = [t for event, t in gaps.log if event == "before_epoch"]
+    return [start - end for end, start in zip(ends, starts[1:])]
 
 
 def let_the_write_end(cb):

@@ -7,6 +7,7 @@ __all__ = ['unsaved_attributes', 'Saver']
 
 # %% ../../nbs/api/checkpoint/57_saving.ipynb #fa47e238
 import time
+from collections.abc import Collection
 from dataclasses import replace
 from typing import Any
 
@@ -20,8 +21,9 @@ from .parts import Weights
 from .rank_parts import take_part
 from .snapshots import FitPosition, RunState
 from .state import named_callbacks
-from .write_watch import WriteWatch
+from .write_watch import View, WriteWatch, can_watch, view_of
 from .writer import Writer
+from ..cluster.announcements import warn_once
 from ..comm.reflection import slots
 from ..comm.tensors import tensors_in
 from ..data.fingerprints import data_digest
@@ -45,6 +47,12 @@ def _watched_tensors(learn: Learner) -> list[Tensor]:
     return tensors_in([[t for t in weights if not t.is_cpu], grads, read_entries(learn.opt)])
 
 # %% ../../nbs/api/checkpoint/57_saving.ipynb #02a58c50
+_TORN = (
+    "TorchScript or an extension changed the optimizer's state as validation began, so the steps since the last "
+    "checkpoint are not saved. Read that state in Python first, as with `.shape`, which waits until it is copied."
+)
+
+
 class Saver:
     "Takes a fit's checkpoints. A write that fails is raised on rank 0 before its next vote, and so on all ranks."
 
@@ -55,8 +63,13 @@ class Saver:
         self.last: tuple[int, int] | None = None  # the epoch and batch of the last checkpoint
         self.last_time = time.monotonic()
 
-    def _snapshot(self, position: FitPosition) -> dict[str, Any]:
-        unchanged = self.watch.finish(_watched_tensors(self.state.learn)) if self.watch.evidence else set()
+    def _unchanged(self) -> set[View]:
+        (late := self.writer.staging.late).wait()
+        is_watching = self.watch.evidence and not late.is_torn
+        return self.watch.finish(_watched_tensors(self.state.learn)) if is_watching else set()
+
+    def _snapshot(self, position: FitPosition, later: Collection[View] = ()) -> dict[str, Any]:
+        unchanged = self._unchanged()
         self.drop_held()
         with self.world.progress.excused():
             self.writer.background.wait()
@@ -69,7 +82,7 @@ class Saver:
             metrics = last_metrics(state["shared"]["loop"]["callbacks"].get("Recorder 1", {}))
             first, *others = state.pop("ranks")  # the others' have arrived as copies
             state |= dict(position=encode(position.state_dict()))
-            state, first = staging.copy((state, first), unchanged=unchanged)
+            state, first = staging.copy((state, first), unchanged=unchanged, later=later)
             state |= dict(part=replace(part, rows=staging.copy(part.rows, further=True))) if part else {}
             return self.header | state | dict(ranks=[first, *others], metrics=metrics, written=time.time())
 
@@ -86,14 +99,19 @@ class Saver:
         self.last, self.last_time = (position.epoch, position.batch), time.monotonic()
 
     def hold(self, **place: Any) -> None:
-        position = replace(self.position, **place)
-        is_saved = (position.epoch, position.batch) == self.last and not position.cancelled
+        position, learn = replace(self.position, **place), self.state.learn
         self.drop_held()
-        self.held = {} if is_saved else self._snapshot(position)
-        if self.held and self.world.rank == 0:
-            self.watch.start(_watched_tensors(self.state.learn))
+        if (position.epoch, position.batch) == self.last and not position.cancelled:
+            self.held = {}
+            return
+        watched = [] if self.world.rank else list(filter(can_watch, _watched_tensors(learn)))
+        of_optimizer = set(map(id, tensors_in(read_entries(learn.opt))))  # a backward passes by the watch
+        snapshot = self._snapshot(position, {view_of(t) for t in watched if t.is_cpu and id(t) in of_optimizer})
+        self.watch.start(watched, self.writer.staging.late.wait)
+        self.held = snapshot
 
     def drop_held(self) -> dict[str, Any] | None:
+        self.writer.staging.late.wait()
         self.watch.stop()
         held, self.held = self.held, None
         return held
@@ -102,6 +120,8 @@ class Saver:
         "Write what is held, and wait until all is in the folder. It makes no exchange."
         held = self.drop_held()
         with self.world.progress.excused():
-            if held:
+            if held and self.writer.staging.late.is_torn:
+                warn_once(_TORN)
+            elif held:
                 self._write(held)
             self.writer.background.wait()
