@@ -691,6 +691,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                                                                'fastai_ddp_safe/checkpoint/write_watch.py'),
                                                         'fastai_ddp_safe.checkpoint.write_watch._evidence': ( 'api/checkpoint/write_watch.html#_evidence',
                                                                                                               'fastai_ddp_safe/checkpoint/write_watch.py'),
+                                                        'fastai_ddp_safe.checkpoint.write_watch._give_up': ( 'api/checkpoint/write_watch.html#_give_up',
+                                                                                                             'fastai_ddp_safe/checkpoint/write_watch.py'),
                                                         'fastai_ddp_safe.checkpoint.write_watch._restore_class': ( 'api/checkpoint/write_watch.html#_restore_class',
                                                                                                                    'fastai_ddp_safe/checkpoint/write_watch.py'),
                                                         'fastai_ddp_safe.checkpoint.write_watch.can_watch': ( 'api/checkpoint/write_watch.html#can_watch',

@@ -48,8 +48,9 @@ def _watched_tensors(learn: Learner) -> list[Tensor]:
 
 # %% ../../nbs/api/checkpoint/57_saving.ipynb #02a58c50
 _TORN = (
-    "TorchScript or an extension changed the optimizer's state as validation began, so the steps since the last "
-    "checkpoint are not saved. Read that state in Python first, as with `.shape`, which waits until it is copied."
+    "The optimizer's state was changed while it was copied, so the steps since the last checkpoint are not saved. "
+    "In validation, read a tensor's `.shape`, which waits for its copy, before TorchScript, an extension or a call "
+    "such as `as_subclass` is given it."
 )
 
 
@@ -110,18 +111,20 @@ class Saver:
         self.watch.start(watched, self.writer.staging.late.wait)
         self.held = snapshot
 
-    def drop_held(self) -> dict[str, Any] | None:
+    def drop_held(self) -> None:
+        self.held = None
         self.writer.staging.late.wait()
-        self.watch.stop()
-        held, self.held = self.held, None
-        return held
+        if self.watch.evidence:
+            self.watch.stop(_watched_tensors(self.state.learn))
 
     def flush(self) -> None:
         "Write what is held, and wait until all is in the folder. It makes no exchange."
-        held = self.drop_held()
+        held, self.held, late = self.held, None, self.writer.staging.late
         with self.world.progress.excused():
-            if held and self.writer.staging.late.is_torn:
+            late.wait()
+            if held and late.is_torn:
                 warn_once(_TORN)
             elif held:
                 self._write(held)
             self.writer.background.wait()
+        self.drop_held()

@@ -8,9 +8,9 @@ __all__ = ['LateCopy', 'Staging']
 # %% ../../nbs/api/checkpoint/53_staging.ipynb #9de8f5d7
 import mmap
 import os
-import threading
 from collections import Counter, defaultdict
 from collections.abc import Collection, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -27,30 +27,26 @@ def _new_buffer(t: Tensor) -> Tensor:
 
 # %% ../../nbs/api/checkpoint/53_staging.ipynb #e27f3901
 class LateCopy:
-    "Copies each tensor to its buffer on a thread. Whoever would use either calls `wait` first."
+    "Copies each tensor to its buffer in the background. Whoever would use either calls `wait` first."
 
     def __init__(self, pairs: Sequence[tuple[Tensor, Tensor]] = ()):
-        self.left = iter([(t, buffer, imprint(t)) for t, buffer in pairs])
-        self.background, self.helper = Background("checkpoint copy"), Background("checkpoint helper")
-        self.is_torn, self.process, self.lock = False, os.getpid(), threading.Lock()
+        self.background, self.process = Background("checkpoint copy"), os.getpid()
+        self.is_torn = bool(pairs)  # until it has ended well
         if pairs:
-            self.background.start(self._work)
+            tensors, buffers = zip(*pairs)
+            self.background.start(partial(self._work, tensors, buffers, list(map(imprint, tensors))))
 
-    def _work(self) -> None:
-        with torch.inference_mode():
-            for t, buffer, before in self.left:
-                buffer.copy_(t)
-                if imprint(t) != before:
-                    self.is_torn = True
+    def _work(self, tensors: Sequence[Tensor], buffers: Sequence[Tensor], imprints: list) -> None:
+        def copy(t: Tensor, buffer: Tensor) -> Any:
+            buffer.copy_(t)
+            return imprint(t)
+
+        self.is_torn = map_tensors(copy, tensors, buffers) != imprints
 
     def wait(self) -> None:
-        if os.getpid() != self.process:
-            return  # a loader's worker has tensors of its own, and not the thread
-        with self.lock:
-            if self.background.running:
-                self.helper.start(self._work)  # the caller may be tracing, where a copy would do nothing
-                self.helper.wait()
-                self.background.wait()
+        "It takes no lock, since a signal's handler may call it during another call."
+        if os.getpid() == self.process:  # a loader's worker has tensors of its own, and not the thread
+            self.background.wait()
 
 # %% ../../nbs/api/checkpoint/53_staging.ipynb #7d759d44
 class Staging:

@@ -29,11 +29,12 @@ class Background:
     def start(self, job: Callable[[], Any]) -> None:
         def run() -> None:
             try:
-                future.set_result(job())
+                future.set_result(jobs.pop()())
             except BaseException as error:
                 future.set_exception(error)
 
         self.wait()
+        jobs = [job]  # so that what it holds is freed before a wait returns
         future = self.running = Future[Any]()
         threading.Thread(target=run, name=self.name).start()
 

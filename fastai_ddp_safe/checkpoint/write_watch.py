@@ -12,7 +12,6 @@ from typing import Any
 import torch
 from fastcore.basics import noop
 from torch import Tensor, nn
-from torch.utils.weak import TensorWeakRef
 
 from .threads import is_large
 from ..comm.checksums import checksums
@@ -30,18 +29,30 @@ class _Unused(Tensor):
     "A plain tensor has a watch's own subclass of this until its next use."
 
     before_use: Callable[[], Any]
+    was_compiled = False
 
     @classmethod
     def __torch_function__(cls, func: Callable, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if torch.compiler.is_dynamo_compiling():
+            _give_up(cls)
+            with torch._C.DisableTorchFunctionSubclass():
+                return func(*args, **(kwargs or {}))
         cls.before_use()
-        for t in tensors_in([args, kwargs]):
-            _restore_class(t, cls)
+        _restore_class(tensors_in([args, kwargs]))
         return func(*args, **(kwargs or {}))
 
 
-def _restore_class(t: Any, unused: type) -> None:
-    if type(t) is unused:
-        t.__class__ = Tensor
+def _restore_class(tensors: Sequence[Tensor]) -> None:
+    for t in tensors:
+        if isinstance(t, _Unused):
+            t.__class__ = Tensor  # type: ignore[assignment]
+
+# %% ../../nbs/api/checkpoint/31_write_watch.ipynb #d177853f
+@torch.compiler.assume_constant_result  # which runs it while the caller is traced
+def _give_up(unused: type[_Unused]) -> bool:
+    unused.before_use()
+    _Unused.was_compiled = True
+    return True
 
 # %% ../../nbs/api/checkpoint/31_write_watch.ipynb #bce6d9bf
 def can_watch(t: Tensor) -> bool:
@@ -50,7 +61,8 @@ def can_watch(t: Tensor) -> bool:
     if not t.is_cpu:
         return True
     storage = t.untyped_storage()
-    return type(t) is Tensor and torch._C._storage_Use_Count(storage._cdata) == 2  # `t` and `storage`
+    is_only_view = torch._C._storage_Use_Count(storage._cdata) == 2  # `t` and `storage`
+    return is_only_view and type(t) is Tensor and not _Unused.was_compiled
 
 # %% ../../nbs/api/checkpoint/31_write_watch.ipynb #88a7fd31
 _SAMPLE = 251  # values
@@ -70,30 +82,26 @@ def _evidence(tensors: Sequence[Tensor]) -> set[tuple[View, Any]]:
 
 # %% ../../nbs/api/checkpoint/31_write_watch.ipynb #e52c2ea3
 class WriteWatch:
-    "Tells which of some large tensors are as they were at `start`. In doubt one is not. It keeps none of them alive."
+    "Tells which of some large tensors are as they were at `start`. In doubt one is not. It keeps no reference to them."
 
     def __init__(self) -> None:
-        self.unused: type = _Unused
         self.evidence: set[tuple[View, Any]] = set()
-        self.on_host: list[TensorWeakRef] = []
 
     def start(self, tensors: Sequence[Tensor], before_use: Callable[[], Any] = noop) -> None:
         "`can_watch` has accepted each. `before_use` is called before one on the host is first used."
-        self.unused = type("Unused", (_Unused,), dict(before_use=staticmethod(before_use)))
         self.evidence = _evidence(tensors)
+        unused = type("Unused", (_Unused,), dict(before_use=staticmethod(before_use)))
         for t in [t for t in tensors if t.is_cpu]:
-            self.on_host.append(TensorWeakRef(t))
-            t.__class__ = self.unused
+            t.__class__ = unused
 
-    def stop(self) -> None:
+    def stop(self, tensors: Sequence[Tensor]) -> None:
         "It asks nothing of a device, which may have failed."
-        for ref in self.on_host:
-            _restore_class(ref(), self.unused)
-        self.evidence, self.on_host = set(), []
+        self.evidence = set()
+        _restore_class(tensors)
 
     def finish(self, tensors: Sequence[Tensor]) -> set[View]:
         "Stop, and give the views of those of `tensors` that are unchanged."
-        before, unused = self.evidence, {id(t) for t in tensors if type(t) is self.unused}
-        self.stop()
+        before, unused = self.evidence, {id(t) for t in tensors if isinstance(t, _Unused)}
+        self.stop(tensors)
         watched = [t for t in tensors if can_watch(t) and (id(t) in unused or not t.is_cpu)]
         return {view for view, _ in before & _evidence(watched)}
