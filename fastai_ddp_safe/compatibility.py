@@ -160,6 +160,7 @@ TORCH = [
     Reliance("torch:_C._functions.AccumulateGrad", "a leaf's node, known by its name", "40_counts"),
     Reliance("torch:_C._storage_Use_Count", "whether a tensor's memory has another view", "52_lost_work"),
     Reliance("torch:UntypedStorage._cdata", "the argument of that", "52_lost_work"),
+    Reliance("torch._guards:CompileContext.try_get", "whether the compiler is looking at a tensor", "52_lost_work"),
     Reliance("torch:Tensor._is_view", "autograd treats views apart", "10_founding"),
     Reliance("torch:Tensor._version", "shows a change in place", "27_metrics"),
     Reliance("torch:_foreach_mul", "copies many buffers in one call", "11_parity"),

@@ -21,7 +21,7 @@ from .parts import Weights
 from .rank_parts import take_part
 from .snapshots import FitPosition, RunState
 from .state import named_callbacks
-from .write_watch import View, WriteWatch, can_watch, view_of
+from .write_watch import View, WriteWatch, can_watch, evidence_of, view_of
 from .writer import Writer
 from ..cluster.announcements import warn_once
 from ..comm.reflection import slots
@@ -107,9 +107,9 @@ class Saver:
             return
         watched = [] if self.world.rank else list(filter(can_watch, _watched_tensors(learn)))
         of_optimizer = set(map(id, tensors_in(read_entries(learn.opt))))  # a backward passes by the watch
-        snapshot = self._snapshot(position, {view_of(t) for t in watched if t.is_cpu and id(t) in of_optimizer})
-        self.watch.start(watched, self.writer.staging.late.wait)
-        self.held = snapshot
+        evidence = evidence_of(watched)
+        self.held = self._snapshot(position, {view_of(t) for t in watched if t.is_cpu and id(t) in of_optimizer})
+        self.watch.start(watched, evidence, self.writer.staging.late.wait)
 
     def drop_held(self) -> None:
         self.held = None

@@ -105,8 +105,8 @@ def place_loader(dl: Any, device: torch.device) -> None:
 
 # %% ../../nbs/api/comm/60_devices.ipynb #23ef5061
 def place_learner(learn: Learner, device: torch.device, again: bool = False) -> None:
-    "`again` leaves a model that is in place alone, with its gradients and optimizer, whose use a checkpoint watches."
-    stays = again and all(t.device == device for t in (*learn.model.parameters(), *learn.model.buffers()))
+    "`again` leaves alone a model that is on the CPU already, since a checkpoint watches the use of its state there."
+    stays = again and all(t.is_cpu and t.device == device for t in (*learn.model.parameters(), *learn.model.buffers()))
     if not stays:
         learn.model.to(device)
     move_tensors(learn.loss_func, device)
