@@ -17,14 +17,13 @@ from torch import Tensor, nn
 from .catalog import checkpoint_name, start_name
 from .encoding import encode
 from .format import last_metrics
-from .parts import Weights
 from .rank_parts import take_part
 from .snapshots import FitPosition, RunState
 from .state import named_callbacks
 from .write_watch import View, WriteWatch, can_watch, evidence_of, view_of
 from .writer import Writer
 from ..cluster.announcements import warn_once
-from ..comm.reflection import slots
+from ..comm.reflection import all_tensors, learner_modules, slots
 from ..comm.tensors import tensors_in
 from ..data.fingerprints import data_digest
 from ..parallel.optimizer_state import read_entries
@@ -42,7 +41,7 @@ def unsaved_attributes(learn: Learner) -> dict[str, int]:
 # %% ../../nbs/api/checkpoint/57_saving.ipynb #6bd3bb11
 def _watched_tensors(learn: Learner) -> list[Tensor]:
     "A forward uses the weights, so only a device's can be shown to be unchanged."
-    weights = list(Weights(learn).state_dict()["tensors"].values())
+    weights = all_tensors(learner_modules(learn, callbacks=True)).values()
     grads = [t.grad for t in weights if t.is_leaf]
     return tensors_in([[t for t in weights if not t.is_cpu], grads, read_entries(learn.opt)])
 
