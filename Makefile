@@ -72,6 +72,7 @@ docs: $(VENV)/.dev
 
 bench: $(VENV)/.bench
 	$(VENV)/bin/python benchmarks/stopwatch.py
+	$(VENV)/bin/python benchmarks/inference.py
 	$(VENV)/bin/python benchmarks/run.py
 
 $(VENV)/bin/python:

@@ -211,6 +211,22 @@ def stopwatch_table(results):
     return table(["Call", "Stock, s", "Ours, s", "Speed against stock"], rows)
 
 
+HELD_AS = dict(jpeg="JPEG files in a `DataBlock`", tensors="pairs of small tensors in a list")
+
+
+def inference_table(results):
+    rows, samples = [], results["samples"]
+    for data, items in dict.fromkeys((sample["data"], sample["items"]) for sample in samples):
+        (stock, ours), (stock_peak, our_peak) = (
+            [_values(samples, measure, data=data, items=items, contender=name) for name in ("stock", "ours")]
+            for measure in ("seconds", "memory")
+        )
+        speed = spread([theirs / mine for theirs, mine in zip(stock, ours)], "×")
+        peaks = (f"{median(peak) / 2**20:,.0f}" for peak in (stock_peak, our_peak))
+        rows.append([f"{items:,} {HELD_AS[data]}", f"{median(stock):.2f}", f"{median(ours):.2f}", speed, *peaks])
+    return table(["`validate()` of", "Stock, s", "Ours, s", "Speed against stock", "Stock, MiB", "Ours, MiB"], rows)
+
+
 def _busiest(sample):
     return max(sample["calls"], key=lambda calls: sum(calls.values()))
 

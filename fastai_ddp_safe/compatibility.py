@@ -46,6 +46,7 @@ PATCHES = [
     Reliance("fastai.callback.schedule:LRFinder.before_fit", "keeps its snapshot in rank 0's file", "10_founding"),
     Reliance("fastai.callback.schedule:LRFinder.after_fit", "reads that snapshot back", "10_founding"),
     Reliance("fastai.text.core:_tokenize_files", "makes ranks take turns at one folder", "24_documented_examples"),
+    Reliance("fastai.data.load:DataLoader.__init__", "notes that a `bs` made in a fit is global", "23_scripts"),
     Reliance("fasttransform:Transform.setup", "notes what a transform has learned", "50_edits"),
     Reliance("fastai.tabular.data:TabularDataLoaders.from_df", "takes its columns from a `set`", "23_scripts"),
 ]

@@ -9,6 +9,7 @@ __all__ = ['atomic_file', 'save_to', 'write', 'call_site', 'due_from_rank0', 're
 import atexit
 import glob
 import io
+import math
 import os
 import shutil
 import socket
@@ -20,21 +21,36 @@ from contextlib import contextmanager, nullcontext, suppress
 from pathlib import Path
 from typing import IO, Any
 
+import psutil
 import torch
+import torch.distributed as dist
 
 from ..cluster.environment import is_on_its_own, job_rank, job_size, launched_rank
-from ..cluster.rendezvous import has_store, job_store, polling
+from ..cluster.rendezvous import can_reach_store, has_store, job_store, polling
 from ..comm.callbacks import run_on_rank0
 from ..comm.messages import digest
 from ..comm.process_groups import active_world, on_entry, process
 
 # %% ../../nbs/api/checkpoint/10_atomic_files.ipynb #c37e150b
-def _clear_leftovers(folder: Path, prefix: str) -> None:
+def _partial(path: Path, writer: object) -> Path:
+    "Where the process `writer` has the new file until it is whole."
+    machine = f"{digest(socket.gethostname()):x}." if is_on_its_own() else ""  # other tasks may be writing it too
+    return path.with_name(f".{path.name[:200]}.{machine}{writer}.partial")
+
+
+def _leftovers(path: Path) -> dict[int, Path]:
+    "The unfinished writes of this file, by process id."
+    prefix = _partial(path, "").name.removesuffix(".partial")
+    found = {file.stem.removeprefix(prefix): file for file in path.parent.glob(f"{glob.escape(prefix)}*.partial")}
+    return {int(writer): file for writer, file in found.items() if writer.isdecimal()}
+
+
+def _clear_leftovers(path: Path) -> None:
     "Remove what writers of this file left behind when they were killed."
-    for leftover in folder.glob(f"{glob.escape(prefix)}*.partial"):
-        with suppress(OSError, ValueError, OverflowError):
+    for writer, leftover in _leftovers(path).items():
+        with suppress(OSError, OverflowError):
             try:
-                os.kill(int(leftover.stem.removeprefix(prefix)), 0)  # only asks whether it lives
+                os.kill(writer, 0)  # only asks whether it lives
             except ProcessLookupError:
                 leftover.unlink()
 
@@ -55,9 +71,8 @@ def atomic_file(path: Path) -> Iterator[IO[bytes]]:
         with open(path, "wb") as device:
             yield device
         return
-    machine = f"{digest(socket.gethostname()):x}." if is_on_its_own() else ""  # other tasks may be writing it too
-    _clear_leftovers(path.parent, prefix := f".{path.name[:200]}.{machine}")
-    partial = path.with_name(f"{prefix}{os.getpid()}.partial")
+    _clear_leftovers(path)
+    partial = _partial(path, os.getpid())
     try:
         with open(partial, "wb") as file:
             yield file
@@ -117,10 +132,10 @@ def _this_call(file: Any) -> str:
     return f"call/{site}/{_calls[site]}"
 
 # %% ../../nbs/api/checkpoint/10_atomic_files.ipynb #69ea4628
-def _tell(note: str, connect: bool = False) -> None:
+def _tell(note: str, text: str = "", connect: bool = False) -> None:
     if job_size() > 1 and job_rank() == 0 and (connect or has_store()):
         with suppress(OSError, RuntimeError, ValueError):  # entering the context will report it
-            job_store(process.timeout).set(note, "")
+            job_store(process.timeout).set(note, text)
 
 
 def _tell_moved_on() -> None:
@@ -131,37 +146,86 @@ def _tell_moved_on() -> None:
 atexit.register(_tell, "ended")
 on_entry.append(_tell_moved_on)
 
-# %% ../../nbs/api/checkpoint/10_atomic_files.ipynb #1572798d
+# %% ../../nbs/api/checkpoint/10_atomic_files.ipynb #edc45596
 @contextmanager
 def due_from_rank0(file: Any) -> Iterator[None]:
     "Around a save that every rank may call. Leaving the context waits for one that is made inside it."
     if job_size() == 1 or active_world() or not isinstance(file, (str, os.PathLike)):
         yield
         return
-    _due[Path(file).name] = note = _this_call(file)
-    yield
-    _tell(note, connect=True)
+    path = Path(file)
+    _due[path.name] = note = _this_call(path)
+    _tell(failure := _failure_note(path), connect=True)
+    try:
+        yield
+    except BaseException as error:
+        _tell(failure, f"{type(error).__name__}: {error}")
+        with suppress(OSError):
+            _partial(path.resolve(), os.getpid()).touch()
+        raise
+    _tell(note)
 
-# %% ../../nbs/api/checkpoint/10_atomic_files.ipynb #5a5cb464
+
+def _failure_note(path: Path) -> str:
+    return f"failed/{process.visits}/{path.name}"
+
+
+def _not_saved(path: Path, cause: str) -> RuntimeError:
+    return RuntimeError(f"Rank 0 failed to save {path}, so no rank reads an older file in its place. {cause}")
+
+# %% ../../nbs/api/checkpoint/10_atomic_files.ipynb #8df581c1
+def _is_from_this_job(path: Path) -> bool:
+    with suppress(OSError):
+        return path.stat().st_mtime > psutil.Process().create_time()
+    return False
+
+
+def _was_cut_short(path: Path) -> bool:
+    return any(map(_is_from_this_job, _leftovers(path.resolve()).values()))
+
+
+def _refuse_older_file(path: Path, is_due: bool) -> None:
+    "For when rank 0 has left no note."
+    if _was_cut_short(path) or (is_due and not _is_from_this_job(path)):
+        raise _not_saved(path, "See rank 0's output.")
+
+# %% ../../nbs/api/checkpoint/10_atomic_files.ipynb #8586ec35
+def _is_settled(path: Path, notes: list[str], is_due: bool) -> bool:
+    "Whether rank 0 has done all that it will to `path` before this read. Raises if its save failed."
+    was_touched = _is_from_this_job(path) or _was_cut_short(path)
+    try:
+        if not can_reach_store():
+            if was_touched:
+                _refuse_older_file(path, is_due)
+            return was_touched
+        store = job_store(process.timeout)
+        has_moved_on = any(store.check([note]) for note in ("ended", f"moved on/{process.visits + 1}"))
+        is_done, cause = any(store.check([note]) for note in notes), store.get(_failure_note(path))
+    except (dist.DistError, OSError):  # the store has ended with rank 0
+        _refuse_older_file(path, is_due)
+        return True
+    if cause:
+        raise _not_saved(path, cause)
+    if has_moved_on and is_due and not is_done:
+        _refuse_older_file(path, is_due)
+    return is_done or has_moved_on
+
+# %% ../../nbs/api/checkpoint/10_atomic_files.ipynb #ac9f57eb
 def _wait_for_rank0(path: Path) -> None:
     this_read, due = _this_call(path), _due.pop(path.name, None)
     _tell(this_read, connect=not path.exists())
-    if job_rank() == 0 or not (due or has_store() or not path.exists()):
+    may_be_pending = job_rank() > 0 and (due or not path.exists())
+    if not (has_store() or may_be_pending):
         return
-    written_at, timed_out = None, False
-    with suppress(OSError, RuntimeError):  # the store ends with rank 0, which has then written all that it will
-        store = job_store(process.timeout)
-        for _ in polling(process.timeout, f"rank 0 to write {path}"):
-            if any(
-                store.check([note]) for note in (due or this_read, this_read, "ended", f"moved on/{process.visits + 1}")
-            ):
-                return
-            if not due and store.check([f"wrote/{process.visits}/{path.name}"]):
-                written_at = written_at or time.monotonic()
-                if time.monotonic() - written_at > _AFTER_WRITE:
-                    return
-        timed_out = True
-    if due and (timed_out or not path.exists()):  # an older file must not stand in for it
+    written_at = math.inf
+    for _ in polling(process.timeout, f"rank 0 to write {path}"):
+        _forget_missing(path)
+        if _is_settled(path, [due or this_read, this_read], bool(due)) or time.monotonic() > written_at + _AFTER_WRITE:
+            return
+        with suppress(dist.DistError):
+            if not due and has_store() and job_store(process.timeout).check([f"wrote/{process.visits}/{path.name}"]):
+                written_at = min(written_at, time.monotonic())
+    if due:  # an older file must not stand in for it
         raise TimeoutError(f"Rank 0 did not write {path} within {process.timeout:g} s. See its output.")
 
 # %% ../../nbs/api/checkpoint/10_atomic_files.ipynb #887c7097

@@ -23,6 +23,16 @@ from .storage import Folder
 from ..comm.messages import digest
 
 # %% ../../nbs/api/checkpoint/53_catalog.ipynb #0563cd28
+_CHECKPOINT = r"fit-\d{4,}-(?:final|epoch-\d{5,}-batch-\d{8,})"
+_OF_A_FIT = rf"{_CHECKPOINT}\.(?:pt|damaged|newer)|start-\d{{4,}}\.pth|best-\d{{4,}}-\d+\.pth"
+_SHARD = r"frozen-[0-9a-f]{12}\.pth|rows-[0-9a-f]{12}-\d+\.pth"
+_UNFINISHED = rf"\.(?:{_OF_A_FIT}|{_SHARD})\.[0-9a-f.]+\.partial"  # as `atomic_file` names it
+
+
+def _named(folder: Folder, pattern: str) -> list[str]:
+    return [name for name in folder.entries() if re.fullmatch(pattern, name)]
+
+
 def checkpoint_name(fit: int, position: dict[str, Any]) -> str:
     place = "final" if position["finished"] else f"epoch-{position['epoch']:05d}-batch-{position['batch']:08d}"
     return f"fit-{fit:04d}-{place}.pt"
@@ -34,13 +44,12 @@ def start_name(fit: int) -> str:
 
 def fit_of(name: str) -> int | None:
     "The fit to which a file belongs."
-    return int(found[1]) if (found := re.match(r"(?:fit|start|best)-(\d+)[-.]", name)) else None
+    return int(re.split("[-.]", name)[1]) if re.fullmatch(_OF_A_FIT, name) else None
 
 
 def checkpoints_in(folder: Folder, fit: int | None = None) -> list[str]:
     "Their names, from the oldest to the newest."
-    names = [name for name in folder.entries() if re.fullmatch(r"fit-\d+-(final|epoch-\d+-batch-\d+)\.pt", name)]
-    return [name for name in names if fit is None or fit_of(name) == fit]
+    return [name for name in _named(folder, rf"{_CHECKPOINT}\.pt") if fit is None or fit_of(name) == fit]
 
 # %% ../../nbs/api/checkpoint/53_catalog.ipynb #9731ac14
 def content_key(t: Tensor) -> str:
@@ -73,7 +82,7 @@ class Shards:
         return self.needs.get(name, {})
 
     def _users(self) -> list[str]:
-        return [name for name in self.folder.entries() if re.fullmatch(r"fit-.*\.pt|start-\d+\.pth", name)]
+        return _named(self.folder, r"fit-.*\.pt|start-\d+\.pth")  # a user's copy of a checkpoint keeps its shards
 
     def in_use(self) -> list[tuple[str, list[str]]]:
         set_aside = [name for name in self.folder.entries() if name.endswith(".damaged")]
@@ -99,7 +108,7 @@ class Shards:
         return places
 
     def drop_unused(self) -> None:
-        if shards := {name for name in self.folder.entries() if name.startswith(("frozen-", "rows-"))}:
+        if shards := set(_named(self.folder, _SHARD)):
             unused = shards - {shard for shard, _ in self.in_use()}
             for shard in unused if self.needs.keys() >= set(self._users()) else ():  # an unread file may need any
                 self.folder.remove(shard)
@@ -130,7 +139,7 @@ class Catalog:
         names, final = checkpoints_in(self.folder, self.fit), newest.endswith("-final.pt")
         kept = [name for name in names if name <= newest][-1 if final else -self.keep :]
         stale = [name for name in names if name not in kept] + ([start_name(self.fit)] if final and self.fit else [])
-        for name in stale + [name for name in self.folder.entries() if name.endswith(".partial")]:
+        for name in stale + _named(self.folder, _UNFINISHED):
             self.folder.remove(name)
         self.shards.drop_unused()
 

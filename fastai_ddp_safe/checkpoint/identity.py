@@ -8,7 +8,6 @@ __all__ = ['seeding', 'GLOBAL_BATCH', 'PARAMETER_GROUPS', 'layer_fingerprint', '
 
 # %% ../../nbs/api/checkpoint/40_identity.ipynb #e12724ae
 import inspect
-import os
 import random
 from dataclasses import dataclass, field
 from enum import Enum
@@ -31,6 +30,7 @@ from .labels import classes_of, label_evidence
 from .parts import Transforms, learned_attributes, loader_transforms, named_layers
 from .state import named_callbacks
 from ..cluster.environment import job_size
+from ..cluster.seeds import DEFAULT_SEED, chosen_seed
 from ..comm.callbacks import fastai_bases, handler, is_rank0_only, is_users_code
 from ..comm.messages import digest
 from ..comm.reflection import all_tensors, learner_modules
@@ -132,11 +132,11 @@ def _users_callbacks(learn: Learner) -> dict[str, int]:
 
 # %% ../../nbs/api/checkpoint/40_identity.ipynb #cd3f251c
 def _chosen_seed() -> int | None:
-    seed = torch.initial_seed()
-    return seed if seed < 2**40 or os.environ.get("FASTAI_DDP_SEED") == str(seed) else None
+    "The seed of the set-up, which may be the import's default."
+    return 0 if torch.initial_seed() == DEFAULT_SEED else chosen_seed()
 
 
-seeding = {"late": False}  # whether this process has made a parameter before it had a seed
+seeding = {"late": False}  # whether this process has made or trained a parameter without a seed
 
 
 def _note_parameter(*_: Any) -> None:

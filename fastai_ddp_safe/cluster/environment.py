@@ -15,10 +15,10 @@ from pathlib import Path
 
 import torch
 import torch.distributed as dist
-from fastai.torch_core import set_seed
 
 from .default_group import real_group
 from .launchers import missing_variables, mpi_variables
+from .seeds import seed_alike
 
 # %% ../../nbs/api/cluster/10_environment.ipynb #b3fb1460
 def _number(name: str, default: int) -> int:
@@ -88,24 +88,13 @@ def local_gpu() -> torch.device:
     "The GPU of the local rank. It wraps round, since a task of `srun` may see one GPU alone."
     return torch.device("cuda", _number("LOCAL_RANK", job_rank()) % torch.cuda.device_count())
 
-# %% ../../nbs/api/cluster/10_environment.ipynb #fbf78232
-def _seed_alike(size: int) -> None:
-    seed = os.environ.get("FASTAI_DDP_SEED", "")
-    if seed and not (seed.isdecimal() and int(seed) < 2**63):
-        raise ValueError(f"FASTAI_DDP_SEED must be a whole number from 0 to 2**63 - 1, not {seed!r}.")
-    if seed or size > 1:
-        set_seed(int(seed or 0))
-    if size > 1 and job_rank() == 0:
-        how = "Set FASTAI_DDP_SEED, or seed after the import, to choose another."
-        print(f"fastai_ddp_safe: all {size} ranks are seeded with {seed or 0}. {how}", file=sys.stderr)
-
 # %% ../../nbs/api/cluster/10_environment.ipynb #b969956b
 def prepare_process() -> None:
     "Seed the ranks alike, and point each at its GPU. One process is left alone, unless `FASTAI_DDP_SEED` is set."
     if Path(sys.argv[0] if sys.argv else "").name == "fastai-ddp":
         return  # a launcher is no rank, though `srun` may have started it
     os.environ.update(found := missing_variables(os.environ))
-    _seed_alike(size := launched_size())
+    seed_alike(size := launched_size())
     if found:
         os.environ[_ON_ITS_OWN] = os.environ["MASTER_PORT"]
     # A forked rank cannot start CUDA again, and a script that chose its GPU keeps it

@@ -44,6 +44,11 @@ class Progress:
     deadline: float = 0
     timer: StepTimer = field(default_factory=lambda: StepTimer(HostClock()))
 
+    @property
+    def is_excused(self) -> bool:
+        "Whether `timeout` is suspended. It never is while this rank waits for another, even in the middle of a write."
+        return self.excuses > 0 and not self.voting
+
     def where(self) -> str:
         if self.epoch is None:
             return " in inference" if self.validating else ""

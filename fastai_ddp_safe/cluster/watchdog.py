@@ -23,6 +23,7 @@ from typing import NamedTuple, NoReturn
 import torch.distributed as dist
 
 from .debugging import is_at_prompt, stacks_of_threads
+from .environment import job_rank
 from .progress import Position, Progress
 
 # %% ../../nbs/api/cluster/30_watchdog.ipynb #9709ac48
@@ -56,7 +57,7 @@ class _Reporter:
     def beat(self) -> Heartbeat:
         p, now = self.progress, time.monotonic()
         is_still = now - self.advanced > self.timeout / 4  # the frames of a running thread are best left alone
-        in_loop, excused = p.fits > 0 or p.validating, p.excuses > 0 or (is_still and is_at_prompt())
+        in_loop, excused = p.fits > 0 or p.validating, p.is_excused or (is_still and is_at_prompt())
         beat = Heartbeat(
             next(self.numbers), p.position, p.ticks, p.where(), in_loop, excused, p.failure, "", p.voting, p.asking
         )
@@ -184,6 +185,11 @@ SHOW_STACK = signal.SIGURG  # asks a loader worker for its stack; any other proc
 _BEAT = 0.25
 
 
+def _say(report: str) -> None:
+    with suppress(OSError):  # the log may be a closed pipe, or on a full disk
+        os.write(2, f"\nfastai_ddp_safe: {report}\n".encode(errors="replace"))
+
+
 def _send(pids: list[int], number: int) -> None:
     for pid in pids:
         with suppress(ProcessLookupError):
@@ -194,8 +200,7 @@ def end_process(report: str, code: int = 1, show_workers: bool = False) -> NoRet
     "Print `report` and exit without unwinding."
     with suppress(Exception):
         sys.stdout.flush()
-    with suppress(OSError):  # the log may be a closed pipe, or on a full disk
-        os.write(2, f"\nfastai_ddp_safe: {report}\n".encode(errors="replace"))
+    _say(report)
     workers = [worker.pid for worker in multiprocessing.active_children() if worker.daemon and worker.pid]
     if show_workers:
         _send(workers, SHOW_STACK)
@@ -235,6 +240,20 @@ def _answer_signal(progress: Progress, since: float, main: int) -> float:
     signal.pthread_kill(main, signal.SIGINT)  # a second Ctrl-C is raised at once
     return 0
 
+# %% ../../nbs/api/cluster/30_watchdog.ipynb #32d0fc5f
+def _mention_wait(reporter: _Reporter, mentioned: float) -> float:
+    "Print a notice for each half of `timeout` that passes. `mentioned` is the time of the last; gives its next value."
+    now = time.monotonic()
+    if not reporter.progress.is_excused or now - max(mentioned, reporter.advanced) < reporter.timeout / 2:
+        return mentioned
+    if not is_at_prompt():
+        _say(
+            f"rank {job_rank()} has spent {now - reporter.advanced:.0f} s in a write, a checkpoint or `rank0_only`, "
+            f"which `timeout` does not end. If that is too long, check the disk or the network. It is at:\n"
+            f"{reporter.stack()}"
+        )
+    return now
+
 # %% ../../nbs/api/cluster/30_watchdog.ipynb #ff3f0f8b
 def _talk(peers: _Peers, reporter: _Reporter, stopped: threading.Event) -> None:
     with suppress(RuntimeError):  # a lost store shows as silence
@@ -243,7 +262,7 @@ def _talk(peers: _Peers, reporter: _Reporter, stopped: threading.Event) -> None:
 
 
 def _watch(judge: _Judge, reporter: _Reporter, stopped: threading.Event) -> None:
-    peers, signalled = judge.peers, 0.0
+    peers, signalled, mentioned = judge.peers, 0.0, 0.0
     while not stopped.wait(_BEAT):
         faulthandler.dump_traceback_later(judge.timeout + 1, exit=True, file=2)
         if peers.verdict or (verdict := judge.verdict()):
@@ -252,6 +271,7 @@ def _watch(judge: _Judge, reporter: _Reporter, stopped: threading.Event) -> None
             in_loader = "in _try_get_data" in reporter.stack()
             end_process(peers.verdict, show_workers=in_loader and f"rank {peers.rank} stalled" in peers.verdict)
         signalled = _answer_signal(judge.progress, signalled, reporter.main)
+        mentioned = _mention_wait(reporter, mentioned)
 
 # %% ../../nbs/api/cluster/30_watchdog.ipynb #6bca68a5
 class Watchdog:

@@ -8,15 +8,18 @@ __all__ = ['Contents', 'loader_contents']
 # %% ../../nbs/api/data/15_contents.ipynb #60343b5d
 import hashlib
 import os
-from collections.abc import Iterable, Mapping
+import zlib
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from numbers import Number
+from operator import attrgetter
 from pathlib import PurePath
 from types import FunctionType
 from typing import Any
 
 import numpy as np
 import pandas as pd
+import torch
 from fastai.data.core import Datasets, TfmdLists
 from fastai.tabular.core import Tabular
 from fastcore.foundation import L
@@ -42,12 +45,25 @@ def _texts(values: Iterable[Any]) -> list[Any]:
     values = list(values)
     return list(map(_file, values)) if values and isinstance(values[0], str) and os.path.isfile(values[0]) else values
 
-# %% ../../nbs/api/data/15_contents.ipynb #f06411d0
+# %% ../../nbs/api/data/15_contents.ipynb #10e7710c
+def _mapped(array: np.ndarray) -> tuple | None:
+    root = array
+    while isinstance(root.base, np.ndarray):
+        root = root.base
+    if not (isinstance(root, np.memmap) and root.filename and root.mode != "c"):
+        return None
+    return _file(root.filename), root.offset + array.ctypes.data - root.ctypes.data, array.strides
+
+# %% ../../nbs/api/data/15_contents.ipynb #82fb08d9
+_PLAIN = {str, bytes, int, float, bool, type(None)}
+_AT_ONCE = 2**22  # bytes of tensors that are joined
+
+
 class Contents:
     "A digest of all that is added."
 
     def __init__(self) -> None:
-        self.hash, self.tensors, self.seen = hashlib.blake2b(digest_size=8), list[Tensor](), dict[int, Any]()
+        self.hash, self.seen = hashlib.blake2b(digest_size=8), dict[int, Any]()
 
     def add(self, obj: Any, depth: int = 12) -> None:
         if isinstance(obj, PurePath):
@@ -55,22 +71,45 @@ class Contents:
         elif obj is None or isinstance(obj, (str, bytes, Number, range, np.generic)):
             self._write(obj)
         elif isinstance(obj, Tensor):
-            self._write(obj.shape)
-            self.tensors.append(obj.to_dense())
+            self._write((obj.shape, checksums([obj.to_dense()])))
         elif isinstance(obj, np.ndarray) and obj.dtype.kind in "biufcmM":
             self._write(obj.shape)
-            self.hash.update(np.ascontiguousarray(obj).reshape(-1).view(np.uint8).data)
+            self._write(_mapped(obj) or zlib.crc32(np.ascontiguousarray(obj).reshape(-1).view(np.uint8).data))
         elif depth and id(obj) not in self.seen:
             self.seen[id(obj)] = obj
-            self._write(len(inside := _parts_of(obj)))
-            for part in inside:
-                self.add(part, depth - 1)
+            self._add_each(_parts_of(obj), depth - 1)
+
+    def _add_each(self, values: Sequence[Any], depth: int) -> None:
+        self._write(len(values))
+        kinds = set(map(type, values))
+        are_rows = kinds <= {tuple, list, dict} and len(set(map(len, values))) == 1
+        if kinds <= _PLAIN:
+            self._write(values)
+        elif depth and are_rows and len(values[0]) < len(values):
+            for column in zip(*(row.values() if type(row) is dict else row for row in values)):
+                self._add_each(_texts(column), depth - 1)
+        elif not (all(issubclass(kind, Tensor) for kind in kinds) and self._add_joined(values)):
+            for value in values:
+                self.add(value, depth)
+
+    def _add_joined(self, tensors: Sequence[Tensor]) -> bool:
+        "Adds `tensors` if they are small and of one kind, and says whether it has."
+        with torch._C.DisableTorchFunction(), torch.no_grad():
+            kinds = set(map(attrgetter("dtype", "device", "layout"), tensors))
+            if len(kinds) > 1 or tensors[0].layout != torch.strided:
+                return False
+            if not (count := _AT_ONCE // max(1, *map(attrgetter("nbytes"), tensors))):
+                return False
+            self._write(hash(tuple(map(Tensor.size, tensors))))
+            for start in range(0, len(tensors), count):
+                self.add(torch.cat(list(map(torch.flatten, tensors[start : start + count]))))
+        return True
 
     def _write(self, value: Any) -> None:
         self.hash.update(repr(value).encode(errors="replace"))
 
     def digest(self) -> int:
-        return digest(self.hash.digest(), checksums(self.tensors))
+        return digest(self.hash.digest())
 
 # %% ../../nbs/api/data/15_contents.ipynb #3aeed4fa
 _SETTINGS = (str, PurePath, Number, Tensor, tuple)
@@ -81,14 +120,17 @@ def _parts_of(obj: Any) -> list[Any]:
         return [obj.index.to_numpy(), *(column.to_numpy() for _, column in obj.items())]
     if isinstance(obj, (pd.Series, np.ndarray)):
         return _texts(np.asarray(obj).ravel())
-    if isinstance(obj, (list, tuple, L)):
-        return _texts(obj)
-    if isinstance(obj, Mapping):
-        return list(obj.values())
+    for kind in (list, tuple):
+        if isinstance(obj, kind):
+            return _texts(kind.__iter__(obj))  # type: ignore[arg-type]
+    if isinstance(obj, dict):
+        return list(dict.values(obj))
     if isinstance(obj, Tabular):
         return [obj.items]
     if isinstance(obj, TfmdLists):
         return [obj.items, obj.tfms]
+    if isinstance(obj, L):
+        return [obj.items]
     if isinstance(obj, FunctionType):
         return [obj.__qualname__, obj.__defaults__, *(v for cell in obj.__closure__ or () for v in contents(cell))]
     if isinstance(obj, Transform):

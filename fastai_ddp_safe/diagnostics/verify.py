@@ -19,8 +19,11 @@ from torch.nn.modules.batchnorm import _BatchNorm
 
 from ..comm.callbacks import run_on_rank0
 from ..comm.probing import preserved
-from ..comm.randomness import adopt_rank0_streams
+from ..comm.randomness import seed_streams
 from ..comm.reflection import learner_modules
+from ..data.global_batch import is_stream
+from ..data.items import refuse_other_items
+from ..data.sampling import agree_on_draw, draw_plan
 from .dry_run import Observer, kept_loaders, two_steps
 from .sample import draw_sample, sample_loader
 from ..loop.patches import TRAINER
@@ -148,11 +151,14 @@ def verify_distrib(self: Learner) -> Report:
     world = trainer.loop.world
     with kept_loaders(self, world.device):
         train, split = self.dls.train, trainer.options.split_batches
+        if not is_stream(train):
+            agree_on_draw(world, train)
+            refuse_other_items(world, train, world.broadcast("verifying", draw_plan(train)))
         sample = run_on_rank0(world, "verifying", lambda: draw_sample(train, world.size, split))
         dl = sample_loader(train, *sample, world.device)  # type: ignore[call-arg]
         with trainer.loop.strategy.whole_model() as home, preserved(world.device, *learner_modules(self).values()):
             adopt_weights(world, self, "verifying")
-            adopt_rank0_streams(world, "verifying")
+            seed_streams(0, world.device)
             layers = trainer.options.micro_batch is None  # else they see parts, and it makes checks of its own
             reference = _reference(partial(two_steps, self, home, dl, None, layers), trainer)
             ours = two_steps(self, world.device, dl, trainer.options, layers)

@@ -27,8 +27,9 @@ from ..comm.reflection import replacing
 from ..data.contents import loader_contents
 from ..data.fingerprints import data_digest
 from ..data.global_batch import is_stream, refuse_sharded, unwrapped
+from ..data.items import differing_item
 from ..data.loading import LocalBatch, end_pass, load
-from ..data.sampling import BatchRequest, agree_on_draw, cut_plan, draw_plan
+from ..data.sampling import BatchRequest, Plan, agree_on_draw, cut_plan, draw_plan
 from ..data.streams import Stream
 from .batch_observers import BatchObservers
 from .metrics import added, in_batch_order, is_row_mean, mergeable_state, owners_batch
@@ -139,6 +140,19 @@ class _Rounds:
 class Evaluator(_Rounds):
     "One pass over `learn.dl`. Afterwards every rank has the metrics and predictions of one process."
 
+    def __init__(self, world: World, learn: Learner, compare_items: Callable[[Any, Plan], None] | None):
+        super().__init__(world, learn)
+        self.compare_items = compare_items  # a fit's, which refuses a difference. Outside one, it is allowed.
+
+    def _can_share(self, plan: Plan) -> bool:
+        "Whether the ranks are about to load the same batches."
+        if len(set(self.world.vote("planning an evaluation", plan.checksum())[0])) > 1:
+            return False
+        if self.compare_items is None:
+            return differing_item(self.world, self.dl, plan) is None
+        self.compare_items(self.dl, plan)
+        return True
+
     def run(self, whole_set: Callable[[], None], can_share: bool) -> None:
         "Evaluate `learn.dl`. `whole_set` is the learner's own way to, which a subclass may have changed."
         world, learn = self.world, self.learn
@@ -186,7 +200,7 @@ class Evaluator(_Rounds):
     def _run_plan(self, watched: bool, by_row: bool) -> None:
         world, plan = self.world, draw_plan(self.dl)
         requests = [BatchRequest(number, batch) for number, batch in enumerate(plan.batches)]
-        if len(set(world.vote("planning an evaluation", plan.checksum())[0])) > 1:
+        if not self._can_share(plan):
             return self._run(load(self.dl, requests, plan.seed, world))
         if by_row:
             self._run(load(self.dl, cut_plan(plan, self.dl, world), plan.seed, world))

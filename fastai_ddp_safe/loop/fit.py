@@ -29,7 +29,14 @@ from ..comm.randomness import adopt_rank0_streams, use_own_streams
 from ..comm.reflection import learner_modules, named_tensors, replacing
 from ..comm.votes import EmptySlice
 from ..data.fingerprints import data_fingerprint, model_fingerprint, refuse_differences
-from ..data.global_batch import at_global_batch_size, is_global, is_stream, refuse_sharded, unwrapped
+from fastai_ddp_safe.data.global_batch import (
+    at_global_batch_size,
+    counting_all_ranks,
+    is_stream,
+    refuse_sharded,
+    unwrapped,
+)
+from ..data.items import refuse_other_items
 from ..data.loading import LocalBatch, end_pass, load
 from ..data.sampling import Plan, agree_on_draw, cut_plan, draw_plan
 from ..data.streams import Stream, cut_again
@@ -78,17 +85,17 @@ class GlobalLoaders:
     def __init__(self, world: World, learn: Learner, factor: int, undo: ExitStack):
         self.world, self.learn, self.factor, self.undo = world, learn, factor, undo
         self.known: list[Any] = []
+        undo.enter_context(counting_all_ranks())
+        undo.callback(self._resize_unused)
+
+    def _resize_unused(self) -> None:
+        "A loader that a callback has brought since the last epoch began must have one rank's size too."
+        with at_global_batch_size(self.learn.dls.train, self.factor, self.world.device):
+            pass
 
     def get(self, dl: Any) -> Any:
         known = next((global_dl for global_dl in self.known if global_dl is dl or unwrapped(global_dl) is dl), None)
-        if known is None:
-            return self._add(dl)
-        if self.factor > 1 and isinstance(dl, DataLoader) and known is dl and not is_global(dl.bs):
-            self._enlarged(dl)  # a callback has set `bs`
-        return known
-
-    def _enlarged(self, dl: Any) -> Any:
-        return self.undo.enter_context(at_global_batch_size(dl, self.factor, self.world.device))
+        return self._add(dl) if known is None else known
 
     def _add(self, dl: Any) -> Any:
         if self.known:
@@ -96,7 +103,8 @@ class GlobalLoaders:
             place_learner(self.learn, self.world.device)
         refuse_sharded(dl)
         place_loader(dl, self.world.device)
-        self.known.append(global_dl := self._enlarged(dl))
+        global_dl = self.undo.enter_context(at_global_batch_size(dl, self.factor, self.world.device))
+        self.known.append(global_dl)
         if global_dl is not dl and (loaders := self.learn.dls.loaders)[0] is dl:
             loaders[0] = global_dl
             self.undo.callback(lambda: loaders.__setitem__(0, unwrapped(loaders[0])))
@@ -137,6 +145,13 @@ class TrainingPass:
         self.world, self.learn, self.train_batch = train_batch.world, train_batch.learn, train_batch
         self.modules: dict[str, nn.Module] = {}
         self.loss_parts = LossParts()
+        self.compared: list[Any] = []  # the loaders whose items the ranks have compared
+
+    def compare_items(self, dl: Any, plan: Plan) -> None:
+        "Refuse a loader that gives the ranks other items. Each is tried once in a fit."
+        if all(dl is not known for known in self.compared):
+            refuse_other_items(self.world, dl, plan)
+            self.compared.append(dl)
 
     def run(self, dl: Any, checkpoints: Checkpointer | None) -> None:
         with closing(self._local_batches(dl, checkpoints)) as local_batches:  # type: ignore[type-var]
@@ -159,6 +174,8 @@ class TrainingPass:
         first, saved_draw = checkpoints.first_batch() if checkpoints else (0, None)
         draw = agree_on_draw(world, dl, saved_draw)
         local_batches, plan = _streamed(world, dl, first, split) if is_stream(dl) else _planned(world, dl, first)
+        if plan:
+            self.compare_items(dl, plan)
         use_own_streams(world)
         if checkpoints:
             checkpoints.drawn(draw, plan.digest() if plan else 0)

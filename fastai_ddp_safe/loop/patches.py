@@ -26,6 +26,7 @@ from fastai.callback.core import Callback
 from fastai.callback.mixup import MixUp
 from fastai.callback.rnn import RNNRegularizer
 from fastai.callback.schedule import LRFinder, ParamScheduler
+from fastai.data.load import DataLoader
 from fastai.distributed import DistributedTrainer
 from fastai.learner import Learner
 from fastai.text.learner import TextLearner
@@ -42,8 +43,9 @@ from ..cluster.environment import as_rank_zero, is_on_its_own, job_rank, job_siz
 from ..comm.callbacks import is_left_to_rank0
 from ..comm.process_groups import active_world
 from ..comm.randomness import kept_random_state
-from ..data.global_batch import at_global_batch_size
+from ..data.global_batch import at_global_batch_size, counting_all_ranks, mark_global
 from .fit_timer import FIT_SPEED, timed_stage
+from .fresh_draws import drawing_apart
 from .stages import Loop
 from ..parallel.shares import split_step
 
@@ -87,6 +89,9 @@ def _stage(original: Callable, learn: Learner, f: Callable, event_type: str, ex:
             loop.stage(f, event_type, ex, final)
         elif event_type == "fit" and (world := active_world()):
             with world.by_itself():  # another learner, fitted inside the context
+                original(learn, f, event_type, ex, final)
+        elif event_type == "fit" and _under_stock_trainer():
+            with drawing_apart(learn):
                 original(learn, f, event_type, ex, final)
         else:
             with timed_stage(learn, event_type) if trainer else nullcontext():
@@ -141,8 +146,8 @@ def _lr_find(original: Callable, learn: Learner, *args: Any, **kwargs: Any) -> A
     trainer = vars(learn).get(TRAINER)
     if trainer is None or launched_size() == 1 or trainer.options.split_batches:
         return original(learn, *args, **kwargs)
-    with at_global_batch_size(learn.dls.train, launched_size(), torch.device("cpu")) as global_dl:
-        steps = len(global_dl)
+    with counting_all_ranks(), at_global_batch_size(learn.dls.train, launched_size(), torch.device("cpu")) as dl:
+        steps = len(dl)
     fit, num_it = learn.fit, kwargs.get("num_it", args[2] if len(args) > 2 else 100)
     vars(learn)["fit"] = lambda _, **options: fit(num_it // steps + 1, **options)
     try:
@@ -168,6 +173,12 @@ def _from_df(original: Callable, cls: type, df: Any, *args: Any, **kwargs: Any) 
     if launched_size() > 1 and given.get("cont_names") is None:
         given["cont_names"] = [name for name in df if name not in L(given.get("cat_names")) + L(given.get("y_names"))]
     return original(cls, df, **given)
+
+# %% ../../nbs/api/loop/50_patches.ipynb #34fc3bba
+@_around(DataLoader, "__init__")
+def _new_loader(original: Callable, dl: DataLoader, *args: Any, **kwargs: Any) -> None:
+    original(dl, *args, **kwargs)
+    mark_global(dl)
 
 # %% ../../nbs/api/loop/50_patches.ipynb #fab1785d
 def _contents(value: Any) -> list[int]:
@@ -246,7 +257,8 @@ for _module in (fastai.learner, fastai.text.learner):
 
 
 def _save(original: Callable, learn: Learner, file: Any, *args: Any, **kwargs: Any) -> Any:
-    with files.due_from_rank0(file if hasattr(file, "write") else f"{file}.pth"):
+    is_name = isinstance(file, (str, Path))
+    with files.due_from_rank0(Path(learn.path, learn.model_dir, f"{file}.pth") if is_name else file):
         return original(learn, file, *args, **kwargs)
 
 
@@ -279,5 +291,5 @@ def _export(original: Callable, learn: Learner, fname: Any = "export.pkl", *args
     world = active_world()
     # Emptying the loaders draws random numbers, which rank 0 alone must not do
     streams = kept_random_state(world.device if world else torch.device("cpu")) if job_size() > 1 else nullcontext()
-    with files.due_from_rank0(fname), streams, without_this_package(learn):
+    with files.due_from_rank0(Path(learn.path, fname)), streams, without_this_package(learn):
         original(learn, fname, *args, **kwargs)

@@ -28,6 +28,7 @@ from ..evaluation.evaluator import Evaluator, inference_key
 from .events import Events
 from .fit import Fit
 from .fit_timer import FitTimer
+from .fresh_draws import drawing_afresh
 from .options import Options
 from .train_batch import Body, closing_autocast
 from ..parallel.shares import current_step
@@ -82,7 +83,8 @@ def _run_epochs(training: Fit, stage: Stage) -> None:
         stage.body()
 
     try:
-        run_together(training.world, training.learn, stage._replace(body=epochs))
+        with drawing_afresh(training.learn, training.world.device, is_saved=checkpoints is not None):
+            run_together(training.world, training.learn, stage._replace(body=epochs))
         _relay_warnings(training.world)
     except StopRequested:
         assert checkpoints is not None  # with none, the vote itself ends the run
@@ -188,7 +190,8 @@ class Loop(Events):
         world, learn = self.world, self.learn
 
         def batches() -> None:
-            with replacing(self, "evaluation", evaluation := Evaluator(world, learn)):
+            compare_items = self.training.training_pass.compare_items if self.training else None
+            with replacing(self, "evaluation", evaluation := Evaluator(world, learn, compare_items)):
                 evaluation.run(stage.body, can_share=_runs_fastais_batches(stage.body))
 
         with replacing(world.progress, "validating", True):

@@ -21,7 +21,7 @@ from ..cluster.environment import is_launched, job_rank
 from ..cluster.launchers import ignored_settings
 from ..comm.devices import Placement, home_device, placement
 from ..comm.process_groups import active_world, process
-from ..data.global_batch import is_global, unwrapped
+from ..data.global_batch import unwrapped
 
 # %% ../../nbs/api/loop/15_start_line.ipynb #9565652f
 def counted(n: int, noun: str) -> str:
@@ -59,7 +59,7 @@ def start_line(places: Sequence[Placement], backend: str, rows: int | None, spli
 def _batch_size(learn: Learner) -> int | None:
     dl = unwrapped(next(iter(getattr(learn.dls, "loaders", ())), None))
     rows: Any = getattr(dl, "bs", None) or getattr(getattr(dl, "batch_sampler", dl), "batch_size", None)
-    return rows.of_one_rank() if is_global(rows) else rows if isinstance(rows, int) else None
+    return rows if isinstance(rows, int) else None
 
 # %% ../../nbs/api/loop/15_start_line.ipynb #987f6166
 printed = SimpleNamespace(last_line="", is_muted=False)

@@ -28,6 +28,7 @@ from ..comm.rows import count_rows, lengths
 from ..comm.tensors import like, plain, widest_float
 from .gather import gather_rows
 from fastai_ddp_safe.parallel.loss_kinds import (
+    averages_targets,
     compares_predictions,
     depends_on_order,
     known_kind,
@@ -69,9 +70,8 @@ def _as_mean(step: Step, func: Any, args: tuple) -> Any:
     targets = sum(slices.class_indices) if as_voted and min(slices.class_indices) >= 0 else None
     with _GlobalClassMeans(step, targets) as class_means:
         loss = func(*args)
-    if class_means.used or not is_known or not all(slices.elements) or slices.are_padded_apart:
+    if class_means.used or not averages_targets(func) or not all(slices.elements) or slices.are_padded_apart:
         return loss
-    # A known mean is over the elements of the targets, of which a row may have any number
     mine, total = slices.elements[step.world.rank] * step.total_rows, sum(slices.elements) * step.rows
     is_voted_target = len(args) > 1 and isinstance(args[1], Tensor) and args[1].numel() * step.total_rows == mine
     return loss * (mine / total) if is_voted_target and mine != total else loss

@@ -120,6 +120,8 @@ def _child(pickled, env, folder, stem):
 
         set_seed(0)  # what importing the package does on the ranks
     else:
+        if os.environ.get("WORLD_SIZE", "1") != "1":
+            os.environ.setdefault("FASTAI_DDP_SEED", "0")  # or training would draw afresh
         import fastai_ddp_safe  # noqa: F401
     try:
         value = pickle.loads(pickled)()
