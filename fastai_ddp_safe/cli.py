@@ -28,7 +28,7 @@ from torch.distributed.launcher.api import elastic_launch
 
 from .checkpoint.listing import list_checkpoints
 from .diagnostics.doctor import doctor
-from .launch.safe_launch import process_count, reserved_port
+from .launch.safe_launch import hash_seed, process_count, reserved_port
 
 # %% ../nbs/api/cli.ipynb #8112260f
 class _Logs(LogsSpecs):
@@ -114,6 +114,7 @@ def _torchrun_arguments(options: argparse.Namespace, port: int, arguments: Seque
 def run(options: argparse.Namespace, port: int, arguments: Sequence[str]) -> int:
     if options.nproc > 1:
         os.environ.setdefault("OMP_NUM_THREADS", "1")  # as torchrun would, with a banner
+    os.environ["PYTHONHASHSEED"] = hash_seed(os.environ)
     config, program, words = torchrun.config_from_args(_torchrun_arguments(options, port, arguments))
     if options.log_dir or options.quiet:
         config.logs_specs, config.log_line_prefix_template = _Logs(options.log_dir, options.quiet), "[rank ${rank}] "

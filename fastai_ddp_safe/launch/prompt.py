@@ -6,7 +6,6 @@
 __all__ = ['RemoteTerminal', 'answer']
 
 # %% ../../nbs/api/launch/15_prompt.ipynb #86de3090
-import pickle
 from contextlib import suppress
 from multiprocessing.connection import Connection
 from queue import SimpleQueue
@@ -25,7 +24,7 @@ class RemoteTerminal(Terminal):
         self.unsent += text
 
     def readline(self) -> str:
-        self.channel.send_bytes(pickle.dumps((0, "ask", self.unsent)))
+        self.channel.send(("ask", (self.unsent,), {}))
         self.unsent = ""
         if (line := self.lines.get()) is None:
             raise EOFError(NO_TERMINAL.format(rank=job_rank()))

@@ -18,9 +18,11 @@ import cloudpickle
 import matplotlib.pyplot as plt
 import torch
 from fastai.callback import core as events
+from fastai.callback import progress
 from fastai.callback.hook import Hook, Hooks
 from fastai.learner import Learner
 from fastcore.xtras import ReindexCollection
+from fastprogress import fastprogress
 from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
@@ -65,6 +67,19 @@ def _load(file: Any, device: torch.device) -> Any:
     places = {f"cuda:{index}": str(device) for index in range(torch.cuda.device_count())}
     return torch.load(file, map_location=places, weights_only=False)
 
+# %% ../../nbs/api/launch/10_transfer.ipynb #579b0283
+_BARS = "master_bar", "progress_bar"
+_BAR_SETTINGS = "NO_BAR", "WRITER_FN", "MAX_COLS", "SAVE_PATH", "SAVE_APPEND"
+
+
+def _use_bars(bars: dict[str, type]) -> None:
+    "Put `bars` in the place of fastprogress's choice, in every module that has imported it."
+    for name, bar in bars.items():
+        chosen = getattr(fastprogress, name)
+        for module in list(sys.modules.values()):
+            if getattr(module, "__dict__", {}).get(name) is chosen:
+                setattr(module, name, bar)
+
 # %% ../../nbs/api/launch/10_transfer.ipynb #452456c6
 def _in_main(obj: Any) -> bool:
     return isinstance(obj, (type, FunctionType)) and obj.__module__ == "__main__"
@@ -80,9 +95,12 @@ def _setting() -> dict[str, Any]:
     modules = [name for name in sys.modules if name.startswith("fastai.")]
     classes = {cls for name in modules for cls in vars(sys.modules[name]).values() if isinstance(cls, type)}
     patches = [(cls, name, f) for cls in classes for name, f in vars(cls).items() if _in_main(getattr(f, "fget", f))]
+    patches += [(fastprogress, name, getattr(fastprogress, name)) for name in _BAR_SETTINGS]
+    patches += [(progress, name, getattr(progress, name)) for name in _BARS]  # as after `force_console_behavior`
+    bars = {name: getattr(fastprogress, name) for name in _BARS}
     switches = torch.get_default_dtype(), torch.backends.cudnn.benchmark, torch.backends.cudnn.deterministic
-    checkpoints = histories, seeding
-    return dict(modules=modules, patches=patches, switches=switches, random=random_state(_CPU), checkpoints=checkpoints)
+    checkpoints, random = (histories, seeding), random_state(_CPU)
+    return dict(modules=modules, patches=patches, bars=bars, switches=switches, random=random, checkpoints=checkpoints)
 
 # %% ../../nbs/api/launch/10_transfer.ipynb #6deba6bd
 def send(learn: Learner, job: Any, path: Path) -> list[Any]:
@@ -112,8 +130,9 @@ def receive(path: Path, device: torch.device) -> tuple[Learner, Any]:
     setting, learn, job, grads, _known[:] = _load(path, device)
     for name in setting["modules"]:
         importlib.import_module(name)
-    for cls, name, function in setting["patches"]:
-        setattr(cls, name, function)
+    _use_bars(setting["bars"])
+    for owner, name, value in setting["patches"]:
+        setattr(owner, name, value)
     dtype, torch.backends.cudnn.benchmark, torch.backends.cudnn.deterministic = setting["switches"]
     torch.set_default_dtype(dtype)
     histories.update(setting["checkpoints"][0])

@@ -11,15 +11,16 @@ import signal
 import sys
 import threading
 import traceback
-from itertools import count
+from functools import partial
 from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
 
 import cloudpickle
-import fastai.callback.progress
+import matplotlib.pyplot as plt
 import torch
 from fastai.learner import Learner
+from fastprogress import fastprogress
 
 from ..checkpoint.numbering import note_failure
 from ..checkpoint.storage import checkpoint_folder
@@ -30,24 +31,24 @@ from ..comm.votes import RankFailure
 from .prompt import RemoteTerminal
 from .transfer import receive, send_back
 
-# %% ../../nbs/api/launch/20_worker.ipynb #76b2bd55
-class _RemoteBar:
-    "A progress bar that draws nothing. The parent makes the same calls on a real one, in the same order."
+# %% ../../nbs/api/launch/20_worker.ipynb #b06d78d8
+def _display_in_parent(channel: Connection) -> None:
+    "Send what rank 0 gives to IPython's `display` through `channel`, and drop what the other ranks give it."
+    from IPython import InteractiveShell, display
+    from IPython.core.pylabtools import select_figure_formats
+    from traitlets.config import Config
 
-    _numbers = count()
+    def forward(method: str, *args: Any, **kwargs: Any) -> None:
+        if job_rank() == 0:
+            channel.send((method, args, kwargs))
 
-    def __init__(self, channel: Connection, kind: str, items: Any, parent: Any = None, **options: Any):
-        vars(self).update(_channel=channel, _number=next(self._numbers))
-        self._send("new", kind, len(items), parent and parent._number, options)
-
-    def _send(self, *message: Any) -> None:
-        self._channel.send_bytes(cloudpickle.dumps((self._number, *message)))
-
-    def __getattr__(self, name: str) -> Any:
-        return lambda *args, **kwargs: self._send("call", name, args, kwargs)
-
-    def __setattr__(self, name: str, value: Any) -> None:
-        self._send("call", "__setattr__", (name, value), {})
+    no_history = Config(HistoryManager=Config(enabled=False))
+    shell = InteractiveShell.instance(config=no_history, user_module=sys.modules["__main__"])
+    select_figure_formats(shell, {"png"})
+    for method in ("publish", "clear_output"):
+        setattr(shell.display_pub, method, partial(forward, method))
+    # fastprogress 1.0 imports these only in a kernel
+    vars(fastprogress).update(display=display.display, HTML=display.HTML, clear_output=display.clear_output, plt=plt)
 
 # %% ../../nbs/api/launch/20_worker.ipynb #937cfe3c
 def _end_with_parent(terminal: RemoteTerminal) -> None:
@@ -95,13 +96,13 @@ def _run(folder: Path, device: torch.device) -> None:
     _return(learn, result, folder)
 
 # %% ../../nbs/api/launch/20_worker.ipynb #6a1e40fa
-def main(folder: str, descriptor: str, device: str) -> None:
-    channel, bars = Connection(int(descriptor)), fastai.callback.progress
+def main(folder: str, descriptor: str, device: str, ipython: str) -> None:
+    channel = Connection(int(descriptor))
     debugging.terminal = terminal = RemoteTerminal(channel)
     threading.Thread(target=_end_with_parent, args=(terminal,), daemon=True).start()
     signal.signal(signal.SIGINT, signal.default_int_handler)  # a parent that ignores it passes that on
-    bars.master_bar = lambda items, **options: _RemoteBar(channel, "master_bar", items, **options)
-    bars.progress_bar = lambda items, **options: _RemoteBar(channel, "progress_bar", items, **options)
+    if ipython:
+        _display_in_parent(channel)
     try:
         _run(Path(folder), choose_device(torch.device(device) if device else None))
     except KeyboardInterrupt:
