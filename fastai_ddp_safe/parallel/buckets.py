@@ -14,6 +14,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch.autograd.function import BackwardCFunction
+from torch.autograd.graph import get_gradient_edge
 from torch.nn.parallel import DistributedDataParallel
 
 from ..comm.collectives import World
@@ -24,8 +25,8 @@ _LEAF = torch._C._functions.AccumulateGrad  # type: ignore[attr-defined]
 _PLAIN_FUNCTIONS = ("fastai_ddp_safe.", "torch._functorch.", "fastai.layers", "torch.nn.modules._functions")
 
 
-def walk_graph(loss: Tensor) -> tuple[list[Tensor], list[str]] | None:
-    """The leaves that `loss` reaches, as their gradients will be ready, and the names of the nodes on the way.
+def walk_graph(loss: Tensor) -> tuple[list[Any], list[str]] | None:
+    """The `AccumulateGrad` nodes that `loss` reaches, as they will run, and the names of the nodes on the way.
 
     None if a node may hide more.
     """
@@ -46,15 +47,20 @@ def walk_graph(loss: Tensor) -> tuple[list[Tensor], list[str]] | None:
         if any(getattr(node, "is_reentrant", False) for node in nodes if type(node) in own):
             return None
     leaves = sorted(first_use, key=first_use.__getitem__, reverse=True)
-    return list(map(attrgetter("variable"), leaves)), list(map(attrgetter("__name__"), kinds))
+    return leaves, list(map(attrgetter("__name__"), kinds))
 
 # %% ../../nbs/api/parallel/50_buckets.ipynb #32498a54
+def _accumulators(params: Iterable[Tensor]) -> list[Any]:
+    "The `AccumulateGrad` nodes that a reducer would hook if it were built now."
+    return [get_gradient_edge(p).node for p in params]
+
+
 class _Owner(nn.Module):
     "What DDP wraps: the parameters that a loss reaches, and a forward that hands that loss through."
 
     def __init__(self, params: Sequence[Tensor]):
         super().__init__()
-        self.params = nn.ParameterList(params)
+        self.params, self.nodes = nn.ParameterList(params), _accumulators(params)
 
     def forward(self, loss: Tensor) -> Tensor:
         return loss
@@ -95,6 +101,17 @@ class Reducers:
         if self.by_layout.get(layout) is None:
             self.by_layout[layout] = _build(self.world, [params[i] for i in layout], self.options)
         return self.by_layout[layout]
+
+    def would_hook(self, layout: Layout, nodes: list[Any]) -> bool:
+        "Whether the reducer that `get` gives for `layout` sees the gradients that reach these `nodes`."
+        ddp = self.by_layout.get(layout)
+        return nodes == (ddp.module.nodes if ddp else _accumulators(node.variable for node in nodes))
+
+    def renew(self) -> None:
+        "On all ranks: wait for the buckets that are on their way, and have each reducer built again when it is due."
+        with self.world.talking():
+            dist.barrier(self.world.group)
+        self.reset(self.built, list(self.by_layout))
 
     def reset(self, built: int = 0, layouts: Iterable[Layout] = ()) -> None:
         self._drop(list(self.by_layout))

@@ -6,8 +6,8 @@
 __all__ = ['Parameters', 'Gradients', 'Replication']
 
 # %% ../../nbs/api/parallel/80_replication.ipynb #bbe2481d
-from collections.abc import Callable, Collection, Iterable, Mapping
-from contextlib import AbstractContextManager, ExitStack, nullcontext
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from functools import partial
 from itertools import chain
 from operator import attrgetter
@@ -22,8 +22,9 @@ from torch.utils.hooks import RemovableHandle
 from ..comm.collectives import World
 from ..comm.devices import place_learner
 from ..comm.messages import digest
-from ..comm.reflection import all_tensors, learner_modules, named_tensors
+from ..comm.reflection import all_tensors, learner_modules, named_tensors, replacing
 from ..comm.tensors import Sharded
+from ..comm.votes import CANCELS
 from .averaging import NO_SPARSE, average
 from .buckets import Layout, Reducers, detach_from_buckets, walk_graph
 from .replicas import adopt_tensors, adopt_weights, refuse_drift, start_alike
@@ -73,16 +74,17 @@ class Parameters:
                 hook.remove()
 
 # %% ../../nbs/api/parallel/80_replication.ipynb #750788dc
-def _layout(loss: Tensor, params: Parameters, unreduced: Collection[int]) -> tuple[Layout, int]:
-    "The parameters that `loss` reaches, and a digest of its graph that is 0 if the fast path cannot serve."
+def _layout(loss: Tensor, params: Parameters, unreduced: Collection[int]) -> tuple[Layout, list[Any], int]:
+    "The parameters that `loss` reaches, their nodes, and a digest of its graph: 0 if the fast path cannot serve."
     if (graph := walk_graph(loss)) is None:
-        return (), 0
-    layout = tuple(i for i in map(params.numbers.get, map(id, graph[0])) if i is not None)
+        return (), [], 0
+    numbers = {node: i for node in graph[0] if (i := params.numbers.get(id(node.variable))) is not None}
+    layout = tuple(numbers.values())
     tensors = list(map(params.tensors.__getitem__, layout))
     kinds = set(map(type, tensors))
     ownable = all(issubclass(kind, nn.Parameter) for kind in kinds) and all(map(attrgetter("requires_grad"), tensors))
     fits = layout and ownable and (not unreduced or set(unreduced) <= set(layout))
-    return layout, digest(hash(layout), crc32(" ".join(graph[1]).encode())) if fits else 0
+    return layout, list(numbers), digest(hash(layout), crc32(" ".join(graph[1]).encode())) if fits else 0
 
 # %% ../../nbs/api/parallel/80_replication.ipynb #66b9f78b
 class Gradients:
@@ -111,33 +113,50 @@ class Gradients:
         loss, stepping = learn.loss_grad, will_step(learn, step.fastai_batch_size)
         is_early = step.last_ballot is not None and not self.params.may_run_hooks()
         needs_graph = (stepping or is_early) and world.group and self.can_overlap
-        layout, graph = _layout(loss, self.params, self.unreduced) if needs_graph else ((), 0)
+        layout, nodes, graph = _layout(loss, self.params, self.unreduced) if needs_graph else ((), [], 0)
         is_early, graph = is_early and bool(graph), graph * stepping  # with no digest, a node may be a user's
         if is_early:
             step.global_loss.addend = step.loss_reader()
-        ballot = graph, stepping, loss.requires_grad, step.last_ballot if is_early else -1 - world.rank
-        graphs, steps, has_graph, lasts = world.vote("starting the backward", *ballot)  # type: ignore[arg-type]
+        is_stale = bool(graph) and not self.reducers.would_hook(layout, nodes)
+        ballot = graph, stepping, loss.requires_grad, step.last_ballot if is_early else -1 - world.rank, is_stale
+        graphs, steps, has_graph, lasts, stale = world.vote("starting the backward", *ballot)  # type: ignore[arg-type]
+        if any(stale) and any(self.reducers.by_layout.values()):
+            self.reducers.renew()
+            return self.backward(step, run)
         step.is_settled = is_early and len(set(lasts)) == len(set(steps)) == 1
-        reducer = self.reducers.get(layout, self.params.tensors) if graph and len(set(graphs)) == 1 else None
+        overlaps = graph and len(set(graphs)) == 1 and not any(stale)  # still stale if changed after the forward
+        reducer = self.reducers.get(layout, self.params.tensors) if overlaps else None
         learn.loss_grad, read_loss = step.weighted(loss), None if step.is_settled else step.loss_reader()
-        self.overlapping, step.is_weighted, self.reduced = reducer is not None, True, False
+        step.is_weighted, self.reduced = True, False
         try:
-            if reducer:
-                reducer(loss)
-            if loss.requires_grad or not any(has_graph):
-                run()
+            with self._overlapped(reducer, loss, layout) if reducer else nullcontext():
+                if loss.requires_grad or not any(has_graph):
+                    run()
         finally:
-            learn.loss_grad, self.overlapping, step.is_weighted = loss, False, False
+            learn.loss_grad, step.is_weighted = loss, False
             if step.last_ballot is not None:
                 self.params.next_hook = RemovableHandle.next_id
-            if reducer:  # ranks that failed at different points have sent different buckets
-                world.count_call(len(self.unreduced))
         step.global_loss.addend = read_loss
         if reducer:
-            detach_from_buckets(map(self.params.tensors.__getitem__, layout))
             self._mark_reduced()
         elif any(steps):
             self.reduce()
+
+    @contextmanager
+    def _overlapped(self, reducer: nn.Module, loss: Tensor, layout: Layout) -> Iterator[None]:
+        "Around a backward that `reducer` averages. What a cancel leaves half done is for a later reduction."
+        try:
+            with self.world.agreement(), replacing(self, "overlapping", True):
+                try:
+                    reducer(loss)
+                    yield
+                finally:  # ranks that failed at different points have sent different buckets
+                    self.world.count_call(len(self.unreduced))
+        except CANCELS:
+            self.reducers.renew()
+            raise
+        finally:
+            detach_from_buckets(map(self.params.tensors.__getitem__, layout))
 
     def reduce(self) -> None:
         "The first reduction of a step also takes gradients that were set by hand."

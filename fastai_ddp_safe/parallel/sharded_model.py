@@ -86,7 +86,8 @@ class ShardedSteps:
 
     def _divided(self, state: Any) -> Any:
         "`state`, with a shard for each tensor that has the shape of a sharded parameter."
-        shapes, world = {p.shape for p in self.params}, self.exchange.world
+        shapes, world = {p.shape: p for p in self.params}, self.exchange.world
+        layouts = {(p.shape, p.stride()) for p in self.params}
 
         def divide(value: Any) -> Any:
             if isinstance(value, dict):
@@ -98,7 +99,9 @@ class ShardedSteps:
             if value.shape not in shapes:
                 return value.to(world.device)
             ours = own_rows(plain(value).detach(), world).to(world.device, copy=True)
-            return handle(self.exchange.add(value.shape, ours, self.gathering))
+            # A checkpoint's rows are joined contiguously, but a fused optimizer needs the parameter's strides
+            model = value if (value.shape, value.stride()) in layouts else shapes[value.shape]
+            return handle(self.exchange.add(model, ours, self.gathering))
 
         self.exchange.together("dividing the optimizer's state")
         return divide(state)
@@ -153,7 +156,7 @@ class Division:
     def _divide(self, p: Tensor) -> None:
         ours, grad = own_rows(p.detach(), self.world), p.grad
         padded = torch.zeros(room_for(p.shape, self.world.size), dtype=p.dtype, device=self.world.device)
-        become_sharded(p, self.exchange.add(p.shape, padded[: len(ours)].copy_(ours), self.gathering))
+        become_sharded(p, self.exchange.add(p, padded[: len(ours)].copy_(ours), self.gathering))
         p.grad = grad
 
     def make_whole(self) -> None:

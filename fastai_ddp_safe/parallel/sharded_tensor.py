@@ -19,7 +19,7 @@ from torch.utils._pytree import tree_map_only
 from ..comm.probing import storage_of
 from ..comm.tensors import Sharded, plain, tensors_in
 from .local_operations import UNSCALE, is_in_place, is_pointwise, local_call, total
-from .shard_exchange import Rows, own_rows, room_for
+from .shard_exchange import Rows, own_rows, room_for, strides_of
 
 # %% ../../nbs/api/parallel/96_sharded_tensor.ipynb #2b7dd085
 handles: WeakValueDictionary[int, "Shard"] = WeakValueDictionary()  # by id
@@ -77,8 +77,8 @@ class ShardedParameter(Shard, nn.Parameter):
 
 
 def handle(rows: Rows) -> Shard:
-    t = rows.local.detach().as_subclass(Shard)
-    t.rows, handles[id(t)] = rows, t
+    t: Any = rows.local.detach()  # `as_subclass` would make a view, which it would still be once it is whole
+    t.__class__, t.rows, handles[id(t)] = Shard, rows, t
     return t
 
 # %% ../../nbs/api/parallel/96_sharded_tensor.ipynb #236b02a5
@@ -124,6 +124,7 @@ def _set_data(t: Shard, value: Tensor) -> None:
             become_whole(other, whole)
     with torch.no_grad():
         t.copy_(value)
+    rows.strides = strides_of(value)
 
 
 def _set_grad(p: Shard, value: Tensor | None) -> None:
@@ -134,7 +135,7 @@ def _set_grad(p: Shard, value: Tensor | None) -> None:
         rows.grad = rows.exchange.known[-rows.number] = value.rows
     else:
         ours = value.rows.local if isinstance(value, Shard) else own_rows(plain(value).detach(), rows.exchange.world)
-        rows.grad = rows.exchange.add(rows.shape, ours.to(rows.local, copy=True), rows.owner, -rows.number)
+        rows.grad = rows.exchange.add(value, ours.to(rows.local, copy=True), rows.owner, -rows.number)
 
 # %% ../../nbs/api/parallel/96_sharded_tensor.ipynb #ca711955
 def reduce_whole(rows: Rows, grad: Tensor) -> None:
@@ -217,7 +218,7 @@ def _on_wholes(func: Callable, args: tuple, kwargs: dict) -> Any:
 
 # %% ../../nbs/api/parallel/96_sharded_tensor.ipynb #362c4323
 _OF_THE_ROWS = {"__set__", "__hash__", "requires_grad_", "dim", "ndimension", "element_size", "get_device"}
-_OF_THE_ROWS |= {"data_ptr", "untyped_storage", "register_post_accumulate_grad_hook", "stride", "is_contiguous"}
+_OF_THE_ROWS |= {"data_ptr", "untyped_storage", "register_post_accumulate_grad_hook"}
 _OF_THE_ROWS |= {"_has_compatible_shallow_copy_type", "_is_view", "is_floating_point", "is_complex", "is_inference"}
 _TRANSPOSES = {getattr(Tensor, name).__get__ for name in ("T", "mT", "H", "mH", "real", "imag")}
 _CONVERSIONS = {"to", "cpu", "cuda", "float", "double", "half", "bfloat16", "contiguous", "type_as"}
@@ -225,6 +226,20 @@ _CONVERSIONS = {"to", "cpu", "cuda", "float", "double", "half", "bfloat16", "con
 
 def _outline(t: Shard) -> Tensor:
     return t.rows.local.new_empty(()).expand(t.shape)
+
+
+def _on_meta(t: Shard) -> Tensor:
+    return torch.empty_strided(t.shape, t.rows.strides, device="meta")
+
+
+def _changes_nothing(func: Callable, args: tuple, kwargs: dict) -> bool:
+    "Whether a conversion would return the whole tensor itself."
+    nothing, *rest = tree_map_only(Shard, lambda t: t.rows.local.new_empty(0), args)
+    whole, options = _on_meta(args[0]), dict(kwargs)
+    if func.__name__ == "contiguous":
+        return func(whole, **options) is whole
+    keeps_strides = whole.to(memory_format=options.pop("memory_format", torch.preserve_format)) is whole
+    return keeps_strides and func(nothing, *rest, **options) is nothing
 
 
 def _reads_no_values(name: str) -> bool:
@@ -248,7 +263,7 @@ def _on_rows(func: Callable, args: tuple, kwargs: dict, shards: list[Shard]) -> 
     if in_place:
         return args[0] if isinstance(args[0], Tensor) else None
     results = [
-        handle(exchange.add(like.shape, t, like.owner)) if like else t for t, like in zip(tensors_in(result), call[2])
+        handle(exchange.add(like, t, like.owner)) if like else t for t, like in zip(tensors_in(result), call[2])
     ]
     return results[0] if isinstance(result, Tensor) else results
 
@@ -258,6 +273,8 @@ def _dispatch(func: Callable, args: tuple, kwargs: dict) -> Any:
     if name in _OF_THE_ROWS or (name == "__get__" and func not in _TRANSPOSES):
         with torch._C.DisableTorchFunctionSubclass():
             return func(*args, **kwargs)
+    if name in ("stride", "is_contiguous"):
+        return func(_on_meta(args[0]), *args[1:], **kwargs)
     if name in ("grad", "backward"):
         raise ValueError(
             'With `shard="model"`, the gradients of parameters go to their `grad` alone. Call `backward()` with no '
@@ -269,10 +286,8 @@ def _dispatch(func: Callable, args: tuple, kwargs: dict) -> Any:
     if _reads_no_values(name) or (name in _CONVERSIONS and not isinstance(args[0], Shard)):
         args, kwargs = tree_map_only(Shard, _outline, (args, kwargs))
         return func(*args, **kwargs)
-    if name in _CONVERSIONS:
-        nothing, *rest = tree_map_only(Shard, lambda t: t.rows.local.new_empty(0), args)
-        if func(nothing, *rest, **{key: value for key, value in kwargs.items() if key != "memory_format"}) is nothing:
-            return args[0]
+    if name in _CONVERSIONS and _changes_nothing(func, args, kwargs):
+        return args[0]
     if name == "copy_" and isinstance(args[0], Shard):
         args[0].rows.exchange.ask("write", [args[0].rows], plain(args[1].detach().to_dense()).expand(args[0].shape))
         return args[0]

@@ -169,6 +169,8 @@ class Unit:
     def _bound(self, weights: list[Tensor]) -> Iterator[None]:
         values = [vars(p)["trial_value"].to(w) if "trial_value" in vars(p) else w for p, w in zip(self.places, weights)]
         places = [(layer._parameters, name, w) for held, w in zip(self.places.values(), values) for layer, name in held]
+        # One that has moved since, as under a parametrization, is gathered wherever it is read
+        places = [(table, name, w) for table, name, w in places if table.get(name) in self.places]
         before = [table[name] for table, name, _ in places]
         for table, name, weight in places:
             table[name] = weight  # type: ignore[assignment]
