@@ -1131,6 +1131,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                                         'fastai_ddp_safe/comm/collectives.py'),
                                                   'fastai_ddp_safe.comm.collectives.World.count_call': ( 'api/comm/collectives.html#world.count_call',
                                                                                                          'fastai_ddp_safe/comm/collectives.py'),
+                                                  'fastai_ddp_safe.comm.collectives.World.finish_calls': ( 'api/comm/collectives.html#world.finish_calls',
+                                                                                                           'fastai_ddp_safe/comm/collectives.py'),
                                                   'fastai_ddp_safe.comm.collectives.World.reduce_scatter': ( 'api/comm/collectives.html#world.reduce_scatter',
                                                                                                              'fastai_ddp_safe/comm/collectives.py'),
                                                   'fastai_ddp_safe.comm.collectives._Messenger': ( 'api/comm/collectives.html#_messenger',

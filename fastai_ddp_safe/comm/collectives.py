@@ -132,6 +132,11 @@ class World(_Messenger):
         self.count_call(key)
         return 2 + key % 2**30
 
+    def finish_calls(self) -> None:
+        "On all ranks: wait for every call on the device group that is still on its way."
+        with self.talking():
+            dist.barrier(self.group)
+
     def all_gather_tensor(self, label: str, t: Tensor) -> Tensor:
         "Each rank's `t`, along a new first axis."
         tag = self._begin(label, t)

@@ -22,6 +22,7 @@ import pandas as pd
 import torch
 from fastai.data.core import Datasets, TfmdLists
 from fastai.tabular.core import Tabular
+from fastcore.basics import chunked
 from fastcore.foundation import L
 from fasttransform import Pipeline, Transform
 from torch import Tensor
@@ -56,7 +57,7 @@ def _mapped(array: np.ndarray) -> tuple | None:
 
 # %% ../../nbs/api/data/15_contents.ipynb #82fb08d9
 _PLAIN = {str, bytes, int, float, bool, type(None)}
-_AT_ONCE = 2**22  # bytes of tensors that are joined
+_MOST_BYTES, _MOST_TENSORS = 2**22, 2**10  # that are joined at once
 
 
 class Contents:
@@ -98,11 +99,11 @@ class Contents:
             kinds = set(map(attrgetter("dtype", "device", "layout"), tensors))
             if len(kinds) > 1 or tensors[0].layout != torch.strided:
                 return False
-            if not (count := _AT_ONCE // max(1, *map(attrgetter("nbytes"), tensors))):
+            if not (count := min(_MOST_TENSORS, _MOST_BYTES // max(1, *map(attrgetter("nbytes"), tensors)))):
                 return False
-            self._write(hash(tuple(map(Tensor.size, tensors))))
-            for start in range(0, len(tensors), count):
-                self.add(torch.cat(list(map(torch.flatten, tensors[start : start + count]))))
+            for some in chunked(tensors, count):
+                self._write(hash(tuple(map(Tensor.size, some))))
+                self.add(torch.cat(list(map(torch.flatten, some))))
         return True
 
     def _write(self, value: Any) -> None:

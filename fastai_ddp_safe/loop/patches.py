@@ -200,6 +200,8 @@ _stock_trainers: WeakSet = WeakSet()
 
 @_around(DistributedTrainer, "__init__")
 def _note_stock_trainer(original: Callable, trainer: DistributedTrainer, *args: Any, **kwargs: Any) -> None:
+    if active_world():
+        raise ValueError("This process is already distributed. Drop the `distrib_ctx` inside `safe_distrib_ctx`.")
     original(trainer, *args, **kwargs)
     _stock_trainers.add(trainer)
 

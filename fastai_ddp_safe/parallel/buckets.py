@@ -109,8 +109,7 @@ class Reducers:
 
     def renew(self) -> None:
         "On all ranks: wait for the buckets that are on their way, and have each reducer built again when it is due."
-        with self.world.talking():
-            dist.barrier(self.world.group)
+        self.world.finish_calls()
         self.reset(self.built, list(self.by_layout))
 
     def reset(self, built: int = 0, layouts: Iterable[Layout] = ()) -> None:
