@@ -16,6 +16,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from ..cluster.seeds import seed_numpy
 from .collectives import World
 from .messages import digest
 
@@ -56,7 +57,7 @@ def kept_random_state(device: torch.device) -> Iterator[None]:
 # %% ../../nbs/api/comm/40_randomness.ipynb #de6ea0c0
 def seed_streams(seed: int, device: torch.device) -> None:
     random.seed(seed)
-    np.random.seed(seed % 2**32)
+    seed_numpy(seed % 2**32)
     torch.default_generator.manual_seed(seed)
     if device.type == "cuda":
         torch.cuda.default_generators[device.index].manual_seed(seed)

@@ -19,7 +19,8 @@ from torch.utils import data as torch_data
 
 from ..comm.checksums import checksums
 from ..comm.collectives import World
-from ..comm.randomness import kept_random_state, seed_streams
+from ..comm.probing import Preserver
+from ..comm.randomness import seed_streams
 from ..comm.reflection import slots
 from ..comm.tensors import plain
 from .fingerprints import SET_ORDER, evenly_spaced
@@ -36,8 +37,9 @@ class _Sample(Fetcher):
 
     def __getitem__(self, indices: Any) -> Any:
         found, cpu = {}, torch.device("cpu")
+        preserving = Preserver(cpu, self.collate, vars(self.dl))
         for index in indices:
-            with kept_random_state(cpu), suppress(Exception):  # the pass itself reports an item that cannot be loaded
+            with preserving(), suppress(Exception):  # the pass itself reports an item that cannot be loaded
                 seed_streams(0, cpu)
                 found[str(index), "item"] = items = self.items([index])
                 found[str(index), "batch"] = self.collate(items)

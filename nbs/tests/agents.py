@@ -73,7 +73,7 @@ def torchrun(fn, folder, *options, size=2):
         HERE / "crashes.py",
         "script.pkl",
     ]
-    env = os.environ | dict(PYTHONPATH=str(ROOT), OMP_NUM_THREADS="1", MPLBACKEND="agg")
+    env = os.environ | dict(PYTHONPATH=str(ROOT), OMP_NUM_THREADS="1", MPLBACKEND="agg", FASTAI_DDP_SEED="0")
     with open(Path(folder) / "torchrun.log", "w") as log:
         process = subprocess.Popen(command, cwd=folder, env=env, stdout=log, stderr=log)
     try:

@@ -195,6 +195,23 @@ def random_streams():
 
 
 @case
+def fresh_draws():
+    "An unseeded script draws other noise on the GPU in each run, also under fastai's own `distrib_ctx`."
+
+    def draws():
+        from fastai_ddp_safe.loop.fresh_draws import drawing_apart
+
+        seen, learn = [], toy_learner(toy_dls(48))
+        noting = Callback(after_pred=lambda cb: seen.append(float(torch.rand(1, device="cuda:0"))))
+        fit(learn, 1, noting, **on_first_gpu())
+        with drawing_apart(learn):
+            return seen[0], float(torch.rand(1, device="cuda:0"))
+
+    first, again, seeded = (run_ranks(draws, env=dict(FASTAI_DDP_SEED=seed)) for seed in ("", "", "7"))
+    assert first[0].value[0] != again[0].value[0] and seeded[0].value[1] != seeded[1].value[1]
+
+
+@case
 def large_tensor_in_a_checkpoint():
     "Its copy on the host has its values and its strides, as has that of a tensor that was there already."
 

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import cloudpickle
 
+os.environ.setdefault("FASTAI_DDP_SEED", "0")  # or training would draw afresh
 import fastai_ddp_safe  # noqa: F401
 
 records = Path(os.environ["FAULT_RECORDS"])
