@@ -21,7 +21,6 @@ from fastcore.basics import noop, patch
 from fastcore.meta import delegates
 from fastprogress import fastprogress
 
-from .cluster.announcements import announce
 from .cluster.debugging import explaining_killed_workers
 from .cluster.environment import is_launched, job_size
 from .comm.devices import choose_device, home_device, place_learner
@@ -34,6 +33,7 @@ from .loop.out_of_memory import explaining
 from .loop.patches import TRAINER
 from .loop.stages import Loop
 from .loop.start_line import explain_start
+from .parallel.slices import store_of
 
 # %% ../nbs/api/trainer.ipynb #09a110c8
 def _device(learn: Learner, asked: torch.device | None) -> torch.device:
@@ -52,6 +52,7 @@ def _join(learn: Learner, options: Options, undo: ExitStack) -> Loop:
     if world.rank:
         undo.enter_context(replacing(fastprogress, "NO_BAR", True))
         undo.enter_context(replacing(fastprogress, "WRITER_FN", noop))
+    undo.callback(store_of(world).abandon)
     strategy = choose_strategy(world, learn, options, undo)
     strategy.place()
     undo.push(lambda failed, *_: None if failed else strategy.close())
@@ -128,8 +129,8 @@ class SafeDistributedTrainer(Callback):
 
     def before_train(self) -> None:
         if job_size() > 1 and not (self.loop and (self.loop.training or self.loop.world.is_alone)):
-            announce(
-                f"{type(self.learn).__name__} replaces `_with_events`, so each rank trains alone, on all the data. "
+            raise ValueError(
+                f"{type(self.learn).__name__} replaces `_with_events`, so each rank would train alone. "
                 "Call `super()._with_events` from it."
             )
 

@@ -20,7 +20,6 @@ from .saving import unsaved_attributes
 from .snapshots import FitPosition, RunState
 from .state import named_callbacks
 from ..cluster.announcements import announce
-from ..comm.randomness import use_own_streams
 from ..comm.reflection import learner_modules
 
 # %% ../../nbs/api/checkpoint/58_resuming.ipynb #afaa6615
@@ -91,8 +90,6 @@ class Resume:
             announce("The loader has a random generator of its own, so the resumed epoch has another order.")
         if position.draw is not None:
             self.restore(but=["training_loader"])
-            if not same_ranks:
-                use_own_streams(self.world)
         _warn_of_unsaved(self.learn, position.unsaved, self.outline.tensors)
         if position.cancelled:
             self.learn.iter = position.batch - 1

@@ -123,7 +123,7 @@ def _encoded(states: dict[str, Any]) -> dict[str, Any]:
 class RunState:
     "All the parts of a run. Every rank calls each method, and rank 0 alone has the snapshot, which never changes."
 
-    def __init__(self, world: World, learn: Learner, strategy: Stateful, losses: Stateful):
+    def __init__(self, world: World, learn: Learner, strategy: Stateful):
         self.world, self.learn, device = world, learn, world.device
         self.loop, self.callbacks, self.strategy = LoopState(learn), CallbackStates(learn), StrategyState(strategy)
         self.shared: dict[str, Stateful] = dict(
@@ -133,7 +133,6 @@ class RunState:
             loop=self.loop,
             training_loader=Loaders(learn, slice(0, 1)),
             other_loaders=Loaders(learn, slice(1, None)),
-            losses=losses,
         )
         self.own: dict[str, Stateful] = dict(
             extra=ExtraState(learn),

@@ -125,7 +125,6 @@ class World(_Messenger):
         "Make sure that every rank is coming to this call on the device group. Gives its tag."
         here = t.device.type == self.device.type and t.device.index in (None, self.device.index)
         assert here, f"{label} is on {t.device}, but this rank's device is {self.device}"
-        self.settle()
         if self.ran_user_code or self.may_be_asked:
             self.vote("in the middle of a step")
         key = label_digest(label, t.numel(), t.dtype)

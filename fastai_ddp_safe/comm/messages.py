@@ -6,6 +6,7 @@
 __all__ = ['label_digest', 'Exchange', 'digest', 'pack', 'unpack', 'Inbox', 'listen', 'exchange', 'finish']
 
 # %% ../../nbs/api/comm/10_messages.ipynb #bfe89754
+import __main__
 import hashlib
 import io
 from collections.abc import Generator
@@ -40,6 +41,8 @@ class _Pickler(cloudpickle.Pickler):
     "A tensor travels as its values. `torch.save` would send all of its storage, and keep it in a reference cycle."
 
     def reducer_override(self, obj: Any) -> Any:
+        if isinstance(obj, type) and obj.__module__ == "__main__" and vars(__main__).get(obj.__name__) is obj:
+            return NotImplemented  # by name: every rank has the script's classes, and would not know a copy
         if not isinstance(obj, Tensor) or isinstance(obj, (torch.nn.Parameter, Sharded)) or obj.layout != torch.strided:
             return super().reducer_override(obj)
         t = obj.as_subclass(Tensor).detach()  # on fastai's subclasses, even reading the shape is slow

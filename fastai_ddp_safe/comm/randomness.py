@@ -4,7 +4,7 @@
 
 # %% auto #0
 __all__ = ['random_state', 'set_random_state', 'kept_random_state', 'seed_streams', 'adopt_rank0_streams', 'use_own_streams',
-           'fresh_streams']
+           'own_streams', 'streams_digest', 'fresh_streams']
 
 # %% ../../nbs/api/comm/40_randomness.ipynb #1d5c0a4d
 import random
@@ -12,6 +12,7 @@ import secrets
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from typing import Any
+from zlib import crc32
 
 import numpy as np
 import torch
@@ -70,6 +71,28 @@ def adopt_rank0_streams(world: World, doing: str) -> None:
 def use_own_streams(world: World) -> None:
     if world.rank:
         seed_streams(digest(random_state(world.device), world.rank), world.device)
+
+# %% ../../nbs/api/comm/40_randomness.ipynb #9b86423d
+@contextmanager
+def own_streams(world: World) -> Iterator[None]:
+    if world.size == 1:
+        yield
+        return
+    shared = random_state(world.device)
+    seed_streams(digest(crc32(shared["torch"]), world.rank), world.device)
+    seeded = random_state(world.device)
+    try:
+        yield
+    finally:
+        has_drawn = random_state(world.device) != seeded
+        set_random_state(shared, world.device)
+        if has_drawn:
+            torch.rand((), device="cpu")
+
+
+def streams_digest(device: torch.device) -> int:
+    state = random_state(device)
+    return hash((state["python"][1], *map(crc32, (state["numpy"][1], state["torch"], state.get("cuda", b""))), state["numpy"][2])) % 2**48
 
 # %% ../../nbs/api/comm/40_randomness.ipynb #e9b65714
 @contextmanager

@@ -29,7 +29,7 @@ from torch import Tensor
 from torch.utils.data import Dataset
 
 from ..comm.checksums import checksums
-from ..comm.holdings import contents
+from ..comm.reflection import cell_values
 from ..comm.messages import digest
 from ..comm.reflection import is_opaque, is_value, parts
 
@@ -133,7 +133,7 @@ def _parts_of(obj: Any) -> list[Any]:
     if isinstance(obj, L):
         return [obj.items]
     if isinstance(obj, FunctionType):
-        return [obj.__qualname__, obj.__defaults__, *(v for cell in obj.__closure__ or () for v in contents(cell))]
+        return [obj.__qualname__, obj.__defaults__, *cell_values(obj.__closure__)]
     if isinstance(obj, Transform):
         methods = getattr(getattr(obj, "encodes", None), "methods", ())
         return [

@@ -34,9 +34,8 @@ def _cut(batches: list, ranks: int) -> list[tuple[Any, bool]]:
 def cut_again(world: World, local: LocalBatch) -> LocalBatch:
     "Share out the rows of one step when some ranks have none. No rank has a batch if none had."
     batches = [batch for batch in world.gather("pooling a batch", local.batch) if batch is not None]
-    return LocalBatch(
-        local.number, *world.scatter("cutting a batch", _cut(batches[:1] if local.whole else batches, world.size))
-    )
+    batch, whole = world.scatter("cutting a batch", _cut(batches[:1] if local.whole else batches, world.size))
+    return local._replace(batch=batch, whole=whole, rows=None)
 
 # %% ../../nbs/api/data/50_streams.ipynb #5eb50299
 class _Reader:

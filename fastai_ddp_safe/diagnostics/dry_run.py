@@ -26,12 +26,11 @@ from fastcore.basics import noop
 from fastcore.foundation import L
 from torch import Tensor, nn
 
-from ..comm.callbacks import is_rank0_only
+from ..comm.callbacks import handler, is_rank0_only, per_rank
 from ..comm.devices import move_tensors
-from ..comm.holdings import callback_holdings, is_third_party
 from ..comm.probing import preserved, without_noise, without_tf32
 from ..comm.randomness import kept_random_state
-from ..comm.reflection import is_opaque, learner_modules, named_tensors, replacing
+from ..comm.reflection import learner_modules, named_tensors, replacing
 from ..comm.rows import count_rows
 from ..comm.tensors import cpu_copy, plain, tensors_in
 from ..data.sampling import loader_state, set_loader_state
@@ -62,10 +61,8 @@ def _on_loan(learn: Learner, dl: DataLoader, device: torch.device, last: Callbac
     recorder = Recorder()
     recorder.smooth_loss = copy(before.get("recorder", recorder).smooth_loss)
     cbs = [cb for cb in learn.cbs if cb.name != TRAINER and not is_rank0_only(cb) and not isinstance(cb, _LEFT_OUT)]
-    held = [obj for obj in callback_holdings(learn, cbs, wide=False).values() if not is_opaque(obj)]
-    held = [
-        obj for obj in held if obj is not learn.opt and not (is_third_party(obj) and not isinstance(obj, nn.Module))
-    ]
+    handlers = [getattr(code, "__func__", code) for cb in cbs for event in Callback._methods if (code := handler(cb, event))]
+    held = [*handlers, *(v for name, v in before.items() if isinstance(v, (list, dict)))]
     try:
         with preserved(device, learn.model, learn.loss_func, *cbs, *held):
             for name in (TRAINER, "progress", "scaler", "mixed_precision", "non_native_mixed_precision"):
@@ -87,6 +84,7 @@ def _columns(value: Any) -> dict[tuple[int, int], Tensor]:
     return {(axis, m.shape[1]): m[:, :: m.shape[1] // 32 + 1].to("cpu", copy=True) for axis, m in enumerate(matrices)}
 
 # %% ../../nbs/api/diagnostics/10_dry_run.ipynb #c8d5502d
+@per_rank
 class Observer(Callback):
     "Keeps what the layers saw, and the losses, gradients and buffers of the steps."
 
@@ -119,8 +117,8 @@ class Observer(Callback):
         with ExitStack() as hooks:
             for name, module in model.named_modules(prefix="model"):
                 if not isinstance(module, torch.jit.ScriptModule):
-                    hooks.enter_context(module.register_forward_pre_hook(partial(self._entering, name)))
-                    hooks.enter_context(module.register_forward_hook(partial(self._leaving, name)))
+                    hooks.enter_context(module.register_forward_pre_hook(per_rank(partial(self._entering, name))))
+                    hooks.enter_context(module.register_forward_hook(per_rank(partial(self._leaving, name))))
             yield
 
     def after_pred(self) -> None:

@@ -114,10 +114,12 @@ def _gaps(ours: Observer, reference: Observer, rows: slice, total: int) -> dict[
 # %% ../../nbs/api/diagnostics/20_verify.ipynb #69719b01
 def _diagnosis(learn: Learner, what: str, name: str) -> tuple[str, str]:
     "What is at fault, and the fix."
-    rows = "Compute it from `gather_batch(x)`, which has the rows of all ranks."
+    rows = "If it is `per_rank`, leave that out; or compute it from `gather_batch(x)`."
     if what == "loss":
-        weight = "If it averages over something other than rows, pass `loss_weight`."
-        return "the loss", f"Its slices do not add up to the whole. {weight} If it compares rows, use `gather_batch`."
+        return "the loss", (
+            "A loss or a callback that is `per_rank` makes something other than a mean over rows. Leave `per_rank` "
+            "out, or say with `loss_weight` what the mean is over."
+        )
     if what == "gradients":
         return f"the gradient of `{name}`", f"A hook, a callback or a custom backward depends on the batch. {rows}"
     if what == "running statistics":

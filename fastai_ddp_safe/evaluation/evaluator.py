@@ -18,7 +18,6 @@ from fastai.text.models.core import SentenceEncoder
 from torch import nn
 from torch.utils import data as torch_data
 
-from ..cluster.announcements import announce, warn_once
 from ..cluster.default_group import default_group
 from ..comm.collectives import World
 from ..comm.messages import digest
@@ -26,15 +25,15 @@ from ..comm.randomness import use_own_streams
 from ..comm.reflection import replacing
 from ..data.contents import loader_contents
 from ..data.fingerprints import data_digest
-from ..data.global_batch import is_stream, refuse_sharded, unwrapped
+from ..data.global_batch import Grouped, is_stream, refuse_sharded, unwrapped
 from ..data.items import differing_item
-from ..data.loading import LocalBatch, end_pass, load
+from ..data.loading import LocalBatch, end_pass, load, load_slices
 from ..data.sampling import BatchRequest, Plan, agree_on_draw, cut_plan, draw_plan
 from ..data.streams import Stream
-from .batch_observers import BatchObservers
-from .metrics import added, in_batch_order, is_row_mean, mergeable_state, owners_batch
+from .watchers import is_watched, watching_callbacks
+from .metrics import added, in_batch_order, mergeable_state, owners_batch
 from ..parallel.layers import renormalises
-from ..parallel.loss_kinds import known_kind
+from ..parallel.slices import store_of
 
 # %% ../../nbs/api/evaluation/30_evaluator.ipynb #2f969eea
 def inference_key(learn: Learner, dl: Any) -> int | None:
@@ -71,7 +70,6 @@ class _Rounds:
         self.metrics: list[Metric] = list(recorders[0]._valid_mets) if recorders else []
         self.unknown = [metric for metric in self.metrics if not mergeable_state(metric)]
         self.held_back = False  # the recorder is to leave the unknown metrics to `_replay`
-        self.observers = BatchObservers(learn)
         self.done: list[int] = []
         self.cancelled_at: int | None = None
 
@@ -110,29 +108,15 @@ class _Rounds:
         lists = ("inputs", "preds", "targets", "losses")
         return states + [(cb, name) for cb in _gatherers(self.learn) for name in lists if name in vars(cb)]
 
-    def _forget(self) -> None:
-        "Rank 0 alone counts the batch that all ranks ran."
-        self.done.clear()
-        for metric in filter(mergeable_state, self.metrics):
-            metric.reset()
-        for cb in _gatherers(self.learn):
-            cb.before_validate()
-
     def _merge(self) -> None:
         states = self._states()
-        self.observers.finish()
-        ours = self.done, self.cancelled_at, self.observers.names, [getattr(*state) for state in states]
-        numbers, cancels, changed, values = zip(*self.world.all_gather("finishing an evaluation", ours))
+        ours = self.done, self.cancelled_at, [getattr(*state) for state in states]
+        numbers, cancels, values = zip(*self.world.all_gather("finishing an evaluation", ours))
         last = min((number for number in cancels if number is not None), default=None)
         numbers_kept = [[number for number in theirs if last is None or number <= last] for theirs in numbers]
         for (holder, name), parts in zip(states, zip(*values)):
             listed = name in ("inputs", "preds", "targs", "targets", "losses")
             vars(holder)[name] = in_batch_order(list(parts), numbers_kept) if listed else added(list(parts))
-        if names := sorted({name for theirs in changed for name in theirs}):
-            announce(
-                f"{', '.join(names)} keeps something from some validation batches, and this time saw only its own "
-                "rank's. From now on every rank evaluates them all."
-            )
         if last is not None:
             raise CancelValidException
 
@@ -140,8 +124,15 @@ class _Rounds:
 class Evaluator(_Rounds):
     "One pass over `learn.dl`. Afterwards every rank has the metrics and predictions of one process."
 
-    def __init__(self, world: World, learn: Learner, compare_items: Callable[[Any, Plan], None] | None):
+    def __init__(
+        self,
+        world: World,
+        learn: Learner,
+        compare_items: Callable[[Any, Plan], None] | None,
+        share: Callable[[Iterable[LocalBatch]], None],
+    ):
         super().__init__(world, learn)
+        self.share = share  # runs batches of which each rank has a slice
         self.compare_items = compare_items  # a fit's, which refuses a difference. Outside one, it is allowed.
 
     def _can_share(self, plan: Plan) -> bool:
@@ -159,75 +150,37 @@ class Evaluator(_Rounds):
         refuse_sharded(self.dl)
         agree_on_draw(world, self.dl)
         saves = [cb for cb in _gatherers(learn) if cb.save_preds or cb.save_targs]
-        watched, saving = map(any, world.vote("starting to evaluate", len(self.observers.watched), len(saves)))
-        by_row = isinstance(self.dl, LMDataLoader) and not watched and self._can_cut_rows()
-        if saving or not can_share or self._needs_every_batch(by_row):
+        watched, saving = map(any, world.vote("starting to evaluate", is_watched(learn), len(saves)))
+        by_row = watched or isinstance(self.dl, LMDataLoader)  # there each hidden state follows its own text
+        if saving or not can_share or self._needs_every_batch():
+            store_of(world).shown.update(watching_callbacks(learn))
             with ExitStack() as undo:
                 for cb, name in [(cb, name) for cb in saves for name in ("save_preds", "save_targs") if world.rank]:
                     undo.enter_context(replacing(cb, name, None))
                 return whole_set()
         learn.n_iter = len(self.dl)
-        if is_stream(self.dl):
-            self._run_stream(watched, whole_set)
-        else:
-            self._run_plan(watched, by_row)
+        if not is_stream(self.dl):
+            self._run_plan(by_row)
             end_pass(self.dl)
+        elif by_row:
+            self.share(Stream(world, Grouped(self.dl, 1)).slices(0))
+        else:
+            stream = Stream(world, self.dl)
+            use_own_streams(world)
+            self._run_rounds(stream.round_robin())
 
-    def _needs_every_batch(self, by_row: bool) -> bool:
-        model = self.learn.model
-        if self.world.size == 1 or _changes_itself(model):
-            return True
-        if names := [metric.name for metric in self.metrics if type(metric).accumulate is Metric.accumulate]:
-            warn_once(f"The metric {names[0]} is computed outside itself, so every rank evaluates the whole set.")
-            return True
-        return not by_row and (_carries_state(model) or isinstance(self.dl, LMDataLoader))
+    def _needs_every_batch(self) -> bool:
+        model, is_text = self.learn.model, isinstance(self.dl, LMDataLoader)
+        return self.world.size == 1 or _changes_itself(model) or (_carries_state(model) and not is_text)
 
-    def _can_cut_rows(self) -> bool:
-        "A language model's batches are cut by row, so that each hidden state follows its own text."
-        loss = self.learn.loss_func
-        core = getattr(loss, "func", loss)
-        plain = getattr(core, "weight", None) is None and getattr(core, "ignore_index", -100) == -100
-        means = known_kind(loss) == "mean" and plain and all(map(is_row_mean, self.metrics))
-        return means and self.dl.bs >= self.world.size and not _gatherers(self.learn)
-
-    def _run_stream(self, watched: bool, whole_set: Callable[[], None]) -> None:
-        stream = Stream(self.world, self.dl)
-        if watched and not stream.self_sharded:
-            return whole_set()
-        use_own_streams(self.world)
-        self._run_rounds(stream.round_robin())
-
-    def _run_plan(self, watched: bool, by_row: bool) -> None:
-        world, plan = self.world, draw_plan(self.dl)
+    def _run_plan(self, by_row: bool) -> None:
+        world, dl, plan = self.world, self.dl, draw_plan(self.dl)
         requests = [BatchRequest(number, batch) for number, batch in enumerate(plan.batches)]
         if not self._can_share(plan):
-            return self._run(load(self.dl, requests, plan.seed, world))
+            return self._run(load(dl, requests, plan.seed, world))
         if by_row:
-            self._run(load(self.dl, cut_plan(plan, self.dl, world), plan.seed, world))
-            return self._merge()
-        first = int(watched and bool(requests))
-        if first:
-            self.observers.start()
-            self._run(load(self.dl, requests[:1], plan.seed, world))
-            self.observers.end_first_batch()
-            if names := sorted(
-                {name for theirs in world.all_gather("evaluating", self.observers.names) for name in theirs}
-            ):
-                warn_once(
-                    f"{', '.join(names)} keeps something from validation batches, so every rank evaluates them all. "
-                    "The result is exact, but slower. A callback with no need of them can set `run_valid = False`."
-                )
-                return self._run(load(self.dl, requests[1:], plan.seed, world))
-            if world.rank:
-                self._forget()
+            return self.share(load_slices(dl, cut_plan(plan, dl, world), plan.seed, world))
         use_own_streams(world)
-        mine = load(
-            self.dl,
-            [request for request in requests[first:] if request.number % world.size == world.rank],
-            plan.seed,
-            world,
-        )
+        mine = load(dl, requests[world.rank :: world.size], plan.seed, world)
         rounds = range(world.rank, len(requests) + world.rank, world.size)
-        self._run_rounds(
-            next(mine) if first <= n < len(requests) and self._goes_on else LocalBatch(n, None) for n in rounds
-        )
+        self._run_rounds(next(mine) if n < len(requests) and self._goes_on else LocalBatch(n, None) for n in rounds)

@@ -25,6 +25,7 @@ class RankTimes(NamedTuple):
     memory_options: tuple[str, ...] = ()  # the names of those in use
     is_stream: bool = False
     has_batch_tfms: bool = False
+    gathered: tuple[str, int, float] = ("", 0, 0)  # the code for which most was gathered, with its bytes and seconds
 
 # %% ../../nbs/api/loop/25_bottleneck.ipynb #1b10fbd5
 class LostTime(NamedTuple):
@@ -119,6 +120,17 @@ def _on_compute(ranks: Sequence[RankTimes]) -> str:
     return advice + (", or try `learn.to_bf16()`." if ranks[0].place.gpu and not ranks[0].mixed_precision else ".")
 
 # %% ../../nbs/api/loop/25_bottleneck.ipynb #1245fcaf
+def _on_gathering(rank: RankTimes) -> str:
+    name, size, seconds = rank.gathered
+    each = size / rank.times.steps
+    if each < 2**18 or (each < 2**24 and seconds < sum(rank.times.seconds) / 10):
+        return ""
+    return (
+        f" In each step {name} reads {each / 2**20:,.1f} MiB of the whole batch, on every rank. If it treats rows "
+        "apart, wrap it in `per_rank`."
+    )
+
+
 WORTH_MENDING = 0.25
 _CAUSES = ("data", _on_data), ("communication", _on_communication), ("compute", _on_imbalance)
 
@@ -129,6 +141,6 @@ def diagnose(ranks: Sequence[RankTimes]) -> tuple[str, str]:
         return "compute", "This fit took no step, so there was nothing to measure."
     lost = lost_time([rank.times for rank in ranks])
     if sum(lost) <= WORTH_MENDING:
-        return "compute", _on_compute(ranks) + _on_memory_options(ranks)
+        return "compute", _on_compute(ranks) + _on_memory_options(ranks) + _on_gathering(ranks[0])
     bottleneck, advise = _CAUSES[lost.index(max(lost))]
-    return bottleneck, advise(ranks)
+    return bottleneck, advise(ranks) + _on_gathering(ranks[0])

@@ -15,29 +15,28 @@ import torch.distributed as dist
 from fastai.callback.core import Callback
 from fastai.callback.tracker import TrackerCallback
 from fastai.learner import Learner, Recorder
-from fastcore.foundation import L
 
-from ..cluster.announcements import announce
 from ..cluster.default_group import default_group, foreign_collectives
-from ..comm.callbacks import handler, is_marked, is_rank0_only, is_users_code, on_its_own
+from ..comm.callbacks import handler, is_marked, is_per_rank, is_rank0_only, is_users_code, on_its_own
 from ..comm.collectives import World
 from ..comm.reflection import replacing
 from ..comm.votes import set_origin
-from ..evaluation.batch_observers import is_observer
 from ..evaluation.evaluator import Evaluator
-from ..evaluation.metrics import mergeable_state, on_global_batch
+from ..evaluation.metrics import mergeable_state
 from .fit import Fit
-from ..parallel.shares import current_step
+from .shared_batches import SharedBatches, runs_users_code
+from ..parallel.slices import SliceStore, store_of
 
 # %% ../../nbs/api/loop/35_events.ipynb #733f1ec2
 @contextmanager
-def _without_exchanges(cb: Callback) -> Iterator[None]:
+def _without_collectives(store: SliceStore, cb: Callback) -> Iterator[None]:
     before = foreign_collectives()
     yield
-    if foreign_collectives() != before:
-        announce(
-            f"{type(cb).__name__} was shown every validation batch on every rank, and then made a collective of its "
-            "own, which may count each batch more than once. Make it a `Metric`, or wrap it in `rank0_only`."
+    if foreign_collectives() != before and cb in store.shown:
+        raise RuntimeError(
+            f"{type(cb).__name__} was shown the whole batch on every rank, and then made a collective of its own, "
+            "which would count each row once for each rank. Delete the collective, or wrap the callback in "
+            "`per_rank`, which shows it this rank's slice."
         )
 
 # %% ../../nbs/api/loop/35_events.ipynb #af2c3511
@@ -48,73 +47,76 @@ class Events:
     "Calls a learner's callbacks. An exception from one carries its place, so that the first cancel can win."
 
     def __init__(self, world: World, learn: Learner):
-        self.world, self.learn = world, learn
+        self.world, self.learn, self.store = world, learn, store_of(world)
         self.training: Fit | None = None
         self.evaluation: Evaluator | None = None
+        self.validating: SharedBatches | None = None  # an evaluation that takes training's path
         self.in_callback = False
         self.callers_group: Any = None  # the default group outside the batch that this rank computes alone
 
-    def dispatch(self, name: str) -> None:
-        world = self.world
-        world.progress.ticks += 1
-        world.settle()
-        # A user's callback may cancel on one rank, so the next call on the device group must wait for a vote
-        users = self.training is not None and name in self.training.users_events and not world.is_alone
-        world.ran_user_code |= users
-        if users and (step := current_step()):
-            step.has_users_code = step.may_have_changed = True
-        outer, self.in_callback = self.in_callback, True
-        try:
-            for cb in sorted(self.learn.cbs, key=lambda cb: cb.order):
-                if (code := handler(cb, name)) or name == "after_fit":
-                    self._call(cb, name, code)
-        except Exception as error:
-            set_origin(error, _EVENTS[name] * 1e6 + cb.order)
-            raise
-        finally:
-            self.in_callback = outer
-            world.ran_user_code |= users
+    @property
+    def stepping(self) -> SharedBatches | None:
+        "The pass, if this rank is in one of the steps that the ranks share."
+        train_batch = self.training and self.training.train_batch
+        shared = self.validating or (train_batch.shared if train_batch else None)
+        return shared if self.world.in_step and not self.in_callback else None
 
-    def _call(self, cb: Callback, name: str, code: Any) -> None:
+    def dispatch(self, name: str) -> None:
+        self.world.progress.ticks += 1
+        shared = self.stepping
+        users = shared and name in shared.users_events
+        with shared.view.users_code("a callback") if shared and users else nullcontext():
+            outer, self.in_callback = self.in_callback, True
+            try:
+                for cb in sorted(self.learn.cbs, key=lambda cb: cb.order):
+                    if (code := handler(cb, name)) or name == "after_fit":
+                        self._call(cb, name, code, shared)
+            except Exception as error:
+                set_origin(error, _EVENTS[name] * 1e6 + cb.order)
+                raise
+            finally:
+                self.in_callback = outer
+        self.world.ran_user_code |= not (shared or self.world.in_step or self.world.is_alone)
+        if shared and users and name == "after_pred":  # a rank that has cancelled must not be taken for a slow one
+            self.world.vote("starting the loss")
+
+    def _call(self, cb: Callback, name: str, code: Any, shared: SharedBatches | None) -> None:
         if self.world.rank and is_rank0_only(cb):
             return
-        if not (contexts := list(self._contexts(cb, name, code))):
-            return cb(name)
-        with ExitStack() as stack:
-            for context in contexts:
-                stack.enter_context(context)
-            cb(name)
+        outer, self.store.callback = self.store.callback, cb
+        try:
+            with ExitStack() as stack:
+                for context in self._contexts(cb, name, code, shared):
+                    stack.enter_context(context)
+                cb(name)
+        finally:
+            self.store.callback = outer
 
-    def _contexts(self, cb: Callback, name: str, code: Any) -> Iterator[AbstractContextManager]:
+    def _contexts(
+        self, cb: Callback, name: str, code: Any, shared: SharedBatches | None
+    ) -> Iterator[AbstractContextManager]:
         world = self.world
-        if self.evaluation and self.evaluation.observers.in_first_batch:
-            yield self.evaluation.observers.around(cb, name)
         if is_rank0_only(cb):
             yield on_its_own(world) if is_marked(cb) else world.by_itself()
         elif isinstance(cb, Recorder):
             yield default_group(world.own_group)
-            if name == "after_batch" and not world.is_alone:
-                yield self._metrics_for(cb)
+            if name == "after_batch" and self.evaluation and self.evaluation.held_back and not world.is_alone:
+                yield replacing(self.learn, "_metrics", self.learn.metrics.filter(mergeable_state))
         else:
-            yield from self._users_contexts(cb, name, code)
+            yield from self._users_contexts(cb, code)
+        if shared and name in shared.users_events and runs_users_code(cb, name):
+            if not is_rank0_only(cb) or is_per_rank(cb):
+                yield shared.around(cb, name)
+            if self.training and self.training.train_batch:
+                yield self.training.train_batch.around(name)
 
-    def _users_contexts(self, cb: Callback, name: str, code: Any) -> Iterator[AbstractContextManager]:
+    def _users_contexts(self, cb: Callback, code: Any) -> Iterator[AbstractContextManager]:
         if self.callers_group is not None:
             yield default_group(self.callers_group)
         if self.world.rank and isinstance(cb, TrackerCallback):
             yield redirect_stdout(io.StringIO())
-        if self.training and current_step() and is_users_code(code):
-            yield self.training.train_batch.around(cb, name)
-        if is_observer(cb) and not self.learn.training and not self.world.is_alone:
-            yield _without_exchanges(cb)
-
-    def _metrics_for(self, recorder: Recorder) -> AbstractContextManager:
-        learn, step = self.learn, self.training and self.training.train_batch.last
-        if self.evaluation and self.evaluation.held_back:
-            return replacing(learn, "_metrics", learn.metrics.filter(mergeable_state))
-        if learn.training and recorder.train_metrics and step and step.counts and not step.whole:
-            return replacing(learn, "_metrics", L(on_global_batch(self.world, learn, step.counts)))
-        return nullcontext()
+        if is_users_code(code) and self.world.size > 1:
+            yield _without_collectives(self.store, cb)
 
     @contextmanager
     def computing_alone(self) -> Iterator[None]:

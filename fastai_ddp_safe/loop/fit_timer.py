@@ -26,6 +26,7 @@ from ..comm.tensors import plain, tensors_in
 from ..data.global_batch import is_stream, unwrapped
 from .bottleneck import WORTH_MENDING, RankTimes, diagnose
 from .options import Options
+from ..parallel.view import GatherCosts
 
 # %% ../../nbs/api/loop/27_fit_timer.ipynb #19964842
 def peak_memory(device: torch.device) -> int:
@@ -75,8 +76,11 @@ class FitTimer:
         self.steps = StepTimer(CudaClock(device) if device.type == "cuda" else HostClock())
         vars(learn).pop(FIT_SPEED, None)
 
-    def finish(self, world: World, sync_bn: bool = False) -> None:
+    def finish(self, world: World, sync_bn: bool = False, costs: GatherCosts | None = None) -> None:
         learn, ours = self.learn, _own_times(self.learn, self.steps.finish(), self.device, sync_bn)
+        if costs and costs.bytes:
+            ((name, size),) = costs.bytes.most_common(1)
+            ours = ours._replace(gathered=(name, size, costs.seconds[name]))
         message = ours, peak_memory(self.device), self.steps.rows, time.perf_counter() - self.started
         ranks, peaks, rows, seconds = zip(*world.all_gather("timing a fit", message))
         vars(learn)[FIT_SPEED] = summary = _summary(ranks, peaks, rows[0], seconds[0])

@@ -9,6 +9,7 @@ __all__ = ['choose_strategy', 'refuse_torchs_sharding', 'ActivationSavers']
 import sys
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from typing import Any
 
 import torch
@@ -90,8 +91,8 @@ class ActivationSavers:
                 stem, chosen = RecomputedStem(learn.model), f"{chosen}, and the layers before them"
                 self.wrappers += [*((block, stem.ends_at) for block in blocks.values()), (learn.model, stem.forward)]
             self._say(f"recomputing {chosen}.")
-        if self.micro_batches:
-            self.wrappers.append((learn.model, self.micro_batches.forward))
+        if parts := self.micro_batches:
+            self.wrappers += [(body, partial(parts.forward, name)) for name, body in parts.bodies.items()]
 
     @contextmanager
     def applied(self) -> Iterator[None]:
@@ -102,7 +103,7 @@ class ActivationSavers:
                 if self.learn.model is not self.model:
                     self._take_on()
                 if self.micro_batches:
-                    self.micro_batches.is_due = True
+                    self.micro_batches.verdicts.clear()
                 for module, wrapper in self.wrappers:
                     undo.enter_context(overriding(module, forward=torch.compiler.disable(wrapper)))
             yield

@@ -22,8 +22,10 @@ from ..comm.tensors import graph_nodes
 from .options import Options
 from ..parallel.blocks import repeated_blocks
 from ..parallel.optimizer_state import read_entries
-from ..parallel.part_checks import obstacle
+from ..parallel.part_checks import bodies, obstacle
 from ..parallel.second_run import leaves, tensor_leaves
+from ..parallel.slices import stored
+from ..parallel.view import current_view
 
 # %% ../../nbs/api/loop/14_out_of_memory.ipynb #502bc6cb
 _SAVED = "_raw_saved_self".removesuffix("self")  # a node has one such attribute for each argument that it saves
@@ -54,7 +56,7 @@ def _saved_by(node: Any) -> list[Any]:
 def _activations(error: BaseException) -> list[Tensor]:
     values = [value for frame, _ in traceback.walk_tb(error.__traceback__) for value in frame.f_locals.values()]
     tensors = [t for value in values for t in (value if type(value) is tuple else [value]) if isinstance(t, Tensor)]
-    tensors = [t for t in tensors if not nn.parameter.is_lazy(t)]
+    tensors = [stored(t) for t in tensors if not nn.parameter.is_lazy(t)]
     return tensor_leaves([tensors, [_saved_by(node) for node in graph_nodes(tensors)]])
 
 # %% ../../nbs/api/loop/14_out_of_memory.ipynb #ba51d7c2
@@ -93,7 +95,7 @@ def _fewer_activations(learn: Learner, options: Options) -> str:
         return "`micro_batch` does not divide the whole batch's outputs or its loss; use a smaller batch, or more ranks"
     if options.micro_batch:
         return '`micro_batch="auto"` finds a part that fits' if options.micro_batch != 1 else _recompute(learn, options)
-    if not obstacle(learn.model):
+    if not all(map(obstacle, bodies(learn.model).values())):
         return '`micro_batch="auto"` sends fewer rows through the model at once'
     return _recompute(learn, options)
 
@@ -122,6 +124,14 @@ def advice(learn: Learner, options: Options, stage: str, used: Usage) -> str:
     return fewer
 
 # %% ../../nbs/api/loop/14_out_of_memory.ipynb #e3dd30e5
+def _on_gathering(used: Usage) -> str:
+    gathered = view.costs.in_this_step.most_common(1) if (view := current_view()) else []
+    if not gathered or gathered[0][1] < sum(used) / 10:
+        return ""
+    name, size = gathered[0]
+    return f" In this step {name} read {size / 2**20:,.1f} MiB of the whole batch; `per_rank` gives it the slice alone."
+
+
 _START = "fastai_ddp_safe: memory ran out"
 _WHERE = dict(backward=" in the backward", step=" in the optimizer's step")
 
@@ -136,6 +146,7 @@ def explaining(learn: Learner, options: Options, stage: str) -> Iterator[None]:
             used = usage(learn, error)
             note = f"{_START}{_WHERE.get(stage, '')} with {used}. "
             note += f"For the same result from less: {advice(learn, options, stage, used)}."
+            note += _on_gathering(used)
             if sys.version_info >= (3, 11):
                 error.add_note(note)
             else:

@@ -15,7 +15,6 @@ from pathlib import Path
 from typing import Any
 from weakref import WeakSet
 
-import fastai.callback.training
 import fastai.learner
 import fastai.tabular.data
 import fastai.text.core
@@ -23,8 +22,6 @@ import fastai.text.learner
 import fastai.torch_core
 import torch
 from fastai.callback.core import Callback
-from fastai.callback.mixup import MixUp
-from fastai.callback.rnn import RNNRegularizer
 from fastai.callback.schedule import LRFinder, ParamScheduler
 from fastai.data.load import DataLoader
 from fastai.distributed import DistributedTrainer
@@ -47,7 +44,6 @@ from ..data.global_batch import at_global_batch_size, counting_all_ranks, mark_g
 from .fit_timer import FIT_SPEED, timed_stage
 from .fresh_draws import drawing_apart
 from .stages import Loop
-from ..parallel.shares import split_step
 
 # %% ../../nbs/api/loop/50_patches.ipynb #2f7b09a2
 TRAINER = "safe_distributed_trainer"  # the learner's attribute for our callback
@@ -119,26 +115,10 @@ def _predict(original: Callable, *args: Any, **kwargs: Any) -> Any:
         return original(*args, **kwargs)
 
 
-@_around(fastai.callback.training, "find_bs")
-def _rows_of_all_ranks(original: Callable, batch: Any) -> int:
-    return step.fastai_batch_size if (step := split_step()) else original(batch)
-
-
-@_around(MixUp, "before_batch")
-def _mix(original: Callable, mixer: MixUp) -> None:
-    "`MixUp` fails on one row, which a slice may be. That row mixes with itself."
-    if (step := split_step()) and step.world.size > 1 and len(mixer.y) == 1:
-        mixer.lam, mixer.yb1 = torch.ones(1, device=mixer.x.device), mixer.yb
-    else:
-        original(mixer)
-
-
-@_around(RNNRegularizer, "after_loss")
-def _regularize(original: Callable, cb: RNNRegularizer) -> None:
-    "`RNNRegularizer` leaves out one penalty for a batch of one row, which a slice of a larger batch may be."
-    original(cb)
-    if (step := split_step()) and cb.beta and len(h := cb.rnn.raw_out) == 1 < step.total_rows:
-        cb.learn.loss_grad += cb.beta * (h[:, 1:] - h[:, :-1]).float().pow(2).mean()
+@_around(torch.Tensor, "as_subclass")
+def _as_subclass(original: Callable, t: torch.Tensor, kind: type) -> torch.Tensor:
+    "fastai gives a result the type of its argument. For a slice, that is the type that it stands for."
+    return original(t, getattr(kind, "_stands_for", kind))
 
 
 @_around(Learner, "lr_find")

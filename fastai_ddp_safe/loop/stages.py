@@ -7,6 +7,7 @@ __all__ = ['Stage', 'run_alone', 'run_together', 'Loop']
 
 # %% ../../nbs/api/loop/40_stages.ipynb #d6d7bc61
 import inspect
+from collections.abc import Iterable
 from contextlib import AbstractContextManager, ExitStack, nullcontext
 from functools import partial
 from typing import NamedTuple
@@ -16,7 +17,6 @@ import torch
 from fastai.data.load import DataLoader
 from fastai.learner import Learner
 
-from ..cluster.announcements import announce
 from ..comm.checksums import checksums
 from ..comm.collectives import World
 from ..comm.devices import place_learner, place_loader
@@ -24,15 +24,18 @@ from ..comm.messages import digest
 from ..comm.randomness import adopt_rank0_streams
 from ..comm.reflection import all_tensors, learner_modules, replacing
 from ..comm.votes import StopRequested
+from ..data.loading import LocalBatch
 from ..evaluation.evaluator import Evaluator, inference_key
 from .events import Events
 from .fit import Fit
 from .fit_timer import FitTimer
 from .fresh_draws import drawing_afresh
 from .options import Options
-from .train_batch import Body, closing_autocast
-from ..parallel.shares import current_step
+from .shared_batches import SharedBatches, closing_autocast
+from .train_batch import Body
+from ..parallel.layers import Layers
 from ..parallel.strategy import Strategy
+from ..parallel.view import GatherCosts, GlobalView
 
 # %% ../../nbs/api/loop/40_stages.ipynb #fc1947bc
 class Stage(NamedTuple):
@@ -111,8 +114,8 @@ def _runs_fastais_batches(body: Body) -> bool:
 def _run_training_pass(training: Fit, stage: Stage) -> None:
     learn = training.learn
     if not _runs_fastais_batches(stage.body):
-        announce(
-            f"{type(learn).__name__} has its own `all_batches`, which does not run in training, since the "
+        raise ValueError(
+            f"{type(learn).__name__} has its own `all_batches`, which cannot run in training, since the "
             "context cuts the batches itself. Move its code to a callback, or to `one_batch`."
         )
     learn.dl = training.global_loader(learn.dl)
@@ -155,16 +158,18 @@ class Loop(Events):
             _run_epoch(training, stage, self.strategy)
         elif training and name == "train":
             _run_training_pass(training, stage)
-        elif training and not self.evaluation:
+        elif training and training.train_batch:
             getattr(training.train_batch, name)(body)
         elif self.evaluation and (world.progress.signal or world.stopping):
             raise StopRequested
+        elif self.validating and name == "batch":
+            self.validating.batch(body)
         else:
             self._alone(stage)
         final()
 
     def before_unscaling(self) -> None:
-        if self.training and current_step():
+        if self.training and self.training.train_batch and not self.world.is_alone:
             self.training.train_batch.finish_gradients()
 
     def _alone(self, stage: Stage) -> None:
@@ -183,19 +188,32 @@ class Loop(Events):
             else:
                 _run_epochs(training, stage)
                 final()
+                self.store.close()
                 training.end()
-            timer.finish(world, self.options.sync_bn)
+            timer.finish(world, self.options.sync_bn, training.costs)
 
     def _validate(self, stage: Stage) -> None:
         world, learn = self.world, self.learn
 
         def batches() -> None:
-            compare_items = self.training.training_pass.compare_items if self.training else None
-            with replacing(self, "evaluation", evaluation := Evaluator(world, learn, compare_items)):
+            compare_items = self.training.compare_items if self.training else None
+            with replacing(self, "evaluation", evaluation := Evaluator(world, learn, compare_items, self._share)):
                 evaluation.run(stage.body, can_share=_runs_fastais_batches(stage.body))
 
         with replacing(world.progress, "validating", True):
             closing = partial(adopt_rank0_streams, world, "ending an evaluation")
             run_together(world, learn, stage._replace(body=batches), closing)
             if not self.training:
+                self.store.close()
                 _relay_warnings(world)
+
+    def _share(self, local_batches: Iterable[LocalBatch]) -> None:
+        "Evaluate batches of which each rank has a slice."
+        world, learn, fit = self.world, self.learn, self.training
+        view = GlobalView(world, learn, self.options.loss_weight, fit.costs if fit else GatherCosts())
+        with ExitStack() as undo:
+            shared = SharedBatches(view, fit.layers if fit else Layers(world, self.options.sync_bn, undo))
+            undo.enter_context(shared.active())
+            undo.enter_context(replacing(self, "validating", shared))
+            for local in shared.shown(local_batches):
+                shared.run(local)

@@ -20,8 +20,8 @@ from torch import Tensor
 
 from ..comm.reflection import replacing
 from ..comm.tensors import plain, tensors_in
-from .shares import Step, current_step
-from .tape import off_the_record
+from .slices import Share, Slice, new_slice, stored
+from .view import current_view
 
 # %% ../../nbs/api/parallel/90_extra_losses.ipynb #336d5c19
 class HandOn(torch.autograd.Function):
@@ -37,16 +37,26 @@ class HandOn(torch.autograd.Function):
         return grad, None, *ctx.grads
 
 # %% ../../nbs/api/parallel/90_extra_losses.ipynb #7a1ac1fb
-def _like_main_loss(learn: Learner, step: Step | None, loss: Tensor) -> Tensor:
-    "`loss` with the accumulation factor, loss scale and share that the main loss gets."
-    rows = step.fastai_batch_size if step else find_bs(learn.yb)
+def _like_main_loss(learn: Learner, loss: Tensor) -> Tensor:
+    "`loss` with the accumulation factor and the loss scale that the main loss gets."
+    view = current_view()
+    rows = sum(view.rows) if view and view.in_per_rank else find_bs(learn.yb)
     for cb in learn.cbs:
         if isinstance(cb, GradientAccumulation) and cb.run:
             loss = loss / (cb.n_acc / rows)
     if (scaler := vars(learn).get("scaler")) is not None:
         loss = scaler.scale(loss)
-    loss = loss * getattr(vars(learn).get("non_native_mixed_precision"), "loss_scale", 1)
-    return step.weighted(loss) if step else loss
+    return loss * getattr(vars(learn).get("non_native_mixed_precision"), "loss_scale", 1)
+
+
+def _stand_in(t: Tensor) -> Tensor:
+    "`t` with a new leaf for its values. A slice stays a slice."
+    leaf = stored(t).detach().requires_grad_(t.requires_grad)
+    if not isinstance(t, Slice) or (share := t._share).whole is not None:
+        return leaf
+    share.store.operations += 1
+    share.store.hold(share := Share(share.store, leaf, share.split, share.joins), 0)
+    return new_slice(share)
 
 # %% ../../nbs/api/parallel/90_extra_losses.ipynb #dcf1ccd0
 class ExtraLosses(Callback):
@@ -61,19 +71,20 @@ class ExtraLosses(Callback):
 
     def before_backward(self) -> None:
         learn, pred = self.learn, self.learn.pred
-        learn.pred = stand_ins = recursively_apply(lambda t: t.detach().requires_grad_(t.requires_grad), pred)
+        if view := current_view():
+            view.world.vote("running extra losses")  # after which the ranks agree on what is still a slice
+        learn.pred = recursively_apply(_stand_in, pred)
+        pairs = list(zip(map(stored, tensors_in(pred)), map(stored, tensors_in(learn.pred))))
         try:
             self._run_all()
         finally:
             learn.pred = pred
-        used = [(plain(t), s.grad) for t, s in zip(tensors_in(pred), tensors_in(stand_ins)) if s.grad is not None]
-        if used:
+        if used := [(plain(t), leaf.grad) for t, leaf in pairs if leaf.grad is not None]:
             preds, grads = zip(*used)
-            with off_the_record():
-                learn.loss_grad = HandOn.apply(plain(learn.loss_grad), list(grads), *preds)
+            learn.loss_grad = HandOn.apply(plain(learn.loss_grad), list(grads), *preds)
 
     def _run_all(self) -> None:
-        learn, step = self.learn, current_step()
+        learn, view = self.learn, current_view()
         autocast = getattr(vars(learn).get("mixed_precision"), "autocast", None) or nullcontext()
         with autocast:
             losses = self.fn(learn)
@@ -82,11 +93,9 @@ class ExtraLosses(Callback):
             with autocast:
                 loss = next(losses, None)
             # A backward cannot be taken back, so it waits for a vote. A rank with no more losses only votes.
-            if not any(step.world.vote("running extra losses", loss is not None)[0] if step else [loss is not None]):
+            if not any(view.world.vote("running extra losses", loss is not None)[0] if view else [loss is not None]):
                 return
             if loss is not None:
-                if step and step.on_term:
-                    step.on_term(loss)
-                with replacing(step, "is_weighted", True) if step else nullcontext(), off_the_record():
-                    _like_main_loss(learn, step, loss).backward()
+                with replacing(view, "reduces_later", True) if view else nullcontext():
+                    _like_main_loss(learn, loss).backward()
                 learn.loss = plain(learn.loss) + plain(loss.detach())

@@ -23,7 +23,6 @@ from ..comm.tensors import graph_nodes
 from .overrides import overriding
 from .shard_exchange import Rows, ShardExchange
 from .sharded_tensor import Shard, reduce_whole
-from .tape import off_the_record
 from .units import Engine, Unit, find_units
 
 # %% ../../nbs/api/parallel/98_gathering.ipynb #f62da247
@@ -93,8 +92,7 @@ class Gathering:
         engine, start = unit.engine, torch.autograd._get_sequence_nr()
         is_second_run = engine.is_gathered  # within its own backward
         try:
-            with off_the_record():
-                output, outputs, token = unit.run(forward, args, kwargs)
+            output, outputs, token = unit.run(forward, args, kwargs)
         except BaseException:
             self.is_broken |= not is_second_run
             raise

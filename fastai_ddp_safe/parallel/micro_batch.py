@@ -19,14 +19,16 @@ from fastai.learner import Learner
 from torch import Tensor, nn
 from torch.autograd.graph import saved_tensors_hooks
 
-from ..cluster.announcements import announce
+from ..cluster.announcements import announce, warn_once
 from ..comm.reflection import replacing
 from ..comm.tensors import graph_leaves, of_type, plain
-from .part_checks import check, check_again, obstacle, side_exit
+from .part_checks import bodies, check, obstacle, side_exit
 from .part_gradients import Window, collecting, frozen, noting
-from .parts import Call, RowAxis, cut, join, join_others, output_to_keep, refuse, shares
+from .parts import Call, CannotCut, Layout, cut, join, join_others, output_to_keep, refuse, shares
+from .row_mixing import is_examining
 from .second_run import Conditions, Draws, device_of, leaves, map_leaves, tensor_leaves
-from .shares import current_step
+from .slices import wholes
+from .view import OPENED, is_opened
 
 # %% ../../nbs/api/parallel/88_micro_batch.ipynb #6ad96877
 class Size:
@@ -88,7 +90,7 @@ class PartRun(NamedTuple):
 class Forward:
     "The first run of a `call`. It holds each part's output until `joined` is called, and no activation."
 
-    def __init__(self, model: nn.Module, call: Call, layouts: list[RowAxis], size: Size):
+    def __init__(self, model: nn.Module, call: Call, layouts: list[Layout], size: Size):
         self.model, self.call, self.layouts, self.size = model, call, layouts, size
         self.conditions = Conditions(model, device_of(model, []))
         self.parts, self.outputs = list[PartRun](), list[Any]()
@@ -203,7 +205,7 @@ class InParts(torch.autograd.Function):
             return None, None, None, *(t.grad if is_handed else None for t, is_handed in zip(ctx.targets, handed))
 
 # %% ../../nbs/api/parallel/88_micro_batch.ipynb #5ac69f05
-def run_in_parts(model: nn.Module, call: Call, layouts: list[RowAxis], size: Size) -> Any:
+def run_in_parts(model: nn.Module, call: Call, layouts: list[Layout], size: Size) -> Any:
     "The output of `call`, of the model's own types, with a graph that runs the parts again."
     sources: dict[int, Tensor] = {}
 
@@ -225,43 +227,60 @@ def run_in_parts(model: nn.Module, call: Call, layouts: list[RowAxis], size: Siz
 
 # %% ../../nbs/api/parallel/88_micro_batch.ipynb #80561d5a
 class MicroBatches:
-    "The forward of a learner's model. It cuts no call into parts before one of its form has passed the checks."
+    "The forward of a learner's model and of its `bodies`. The outermost one that passes the checks runs in parts."
 
     def __init__(self, learn: Learner, asked: int | str, loss_weight: Callable | None):
-        self.learn, self.model, self.loss_weight = learn, learn.model, loss_weight
+        self.learn, self.loss_weight, self.bodies = learn, loss_weight, bodies(learn.model)
         self.sizes = {"training": Size(asked), "evaluation": Size(asked)}
-        self.layouts: dict[tuple, list[RowAxis]] = {}
-        self.busy, self.calls, self.is_due = False, 0, False
+        self.verdicts: dict[tuple, list[Layout] | str] = {}  # the layouts of the outputs, or why there are none
+        self.busy, self.calls, self.was_cut = False, 0, False
 
-    def forward(self, forward: Callable, *args: Any, **kwargs: Any) -> Any:
-        call = Call(forward, args, kwargs, self.learn, self.loss_weight)
-        is_a_check = len(call.rows) <= 4 and current_step(even_alone=True) and not current_step()
-        if self.busy or is_a_check or not call.rows:
+    def forward(self, name: str, forward: Callable, /, *args: Any, **kwargs: Any) -> Any:
+        if self.busy or is_examining():
+            return forward(*args, **kwargs)
+        is_innermost, opened = name == list(self.bodies)[-1], is_opened()
+        if opened and not is_innermost:
+            return self._around_a_body(name, partial(forward, *args, **kwargs), None)
+        given = wholes((args, kwargs)) if opened else (args, kwargs)  # it is not cut then, but may have to be refused
+        if not (call := Call(forward, *given, self.learn, self.loss_weight)).rows:
             return forward(*args, **kwargs)
         size = self.sizes["training" if torch.is_grad_enabled() else "evaluation"]
-        size.largest = max(size.largest, len(call.rows))
         with replacing(self, "busy", True):
-            layouts = self._checked(call, size)
-            if len(call.rows) > (1 if size.auto else size.rows):
-                return run_in_parts(self.model, call, layouts, size)
-            outputs: list[Any] = []
-            size.fits(lambda: outputs.append(forward(*args, **kwargs)), 1)
-            return outputs[0]
+            if not isinstance(verdict := self._verdict(name, call, size), str) and not opened:
+                size.largest, self.was_cut = max(size.largest, len(call.rows)), True
+                if len(call.rows) > (1 if size.auto else size.rows):
+                    return run_in_parts(self.bodies[name], call, verdict, size)
+                outputs: list[Any] = []
+                size.fits(lambda: outputs.append(forward(*args, **kwargs)), 1)
+                return outputs[0]
+        return self._around_a_body(name, partial(forward, *args, **kwargs), verdict if isinstance(verdict, str) else None)
 
-    def _checked(self, call: Call, size: Size) -> list[RowAxis]:
-        things = leaves((call.args, call.kwargs))
+    def _around_a_body(self, name: str, run: Callable[[], Any], refusal: str | None) -> Any:
+        "`run` a module that is not cut. One of the bodies inside it must be."
+        inner = [body for its, body in self.bodies.items() if its.startswith(f"{name}.") and not obstacle(body)]
+        if refusal and not inner:
+            raise CannotCut(refusal)
+        self.was_cut = False
+        output = run()
+        if refusal and not self.was_cut:
+            raise CannotCut(refusal)
+        if not self.was_cut:
+            warn_once(f"`micro_batch` leaves the model whole{OPENED}")
+        return output
+
+    def _verdict(self, name: str, call: Call, size: Size) -> list[Layout] | str:
+        module, things = self.bodies[name], leaves((call.args, call.kwargs))
         form = [(t.ndim, t.shape[:1] == (len(call.rows),)) for t in things if isinstance(t, Tensor)]
         flags = [thing for thing in things if thing is None or isinstance(thing, bool)]
-        key = *form, *flags, *call.kwargs, *(layer.training for layer in self.model.modules())
-        if key not in self.layouts:
-            if found := obstacle(self.model):
-                refuse(*found)
-            if len(call.rows) == 1:
-                return []
-            size.fits(lambda: self.layouts.update({key: check(self.model, call)}), 1)
-        elif self.is_due and torch.is_grad_enabled() and len(call.rows) > 1:
-            check_again(self.model, call)
-        if torch.is_grad_enabled():
-            self.calls += 1
-            self.is_due = self.calls % 256 == 16
-        return self.layouts[key]
+        key = name, *form, *flags, *call.kwargs, *(layer.training for layer in module.modules())
+        self.calls += torch.is_grad_enabled()
+        if key not in self.verdicts or (self.calls % 256 == 16 and torch.is_grad_enabled()):
+            try:
+                if found := obstacle(module, name):
+                    refuse(*found)
+                if len(call.rows) == 1:
+                    return []
+                size.fits(lambda: self.verdicts.update({key: check(module, call, name)}), 1)
+            except CannotCut as refusal:
+                self.verdicts[key] = str(refusal)
+        return self.verdicts[key]

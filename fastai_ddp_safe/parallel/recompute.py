@@ -19,11 +19,13 @@ from torch.autograd.graph import saved_tensors_hooks
 from torch.nn.modules.batchnorm import _BatchNorm
 from torch.utils.checkpoint import checkpoint
 
+from ..cluster.announcements import warn_once
 from ..comm.reflection import is_opaque, replacing
 from ..comm.tensors import plain
 from .blocks import outermost, repeated_blocks
 from .hook_record import HookRecord
 from .second_run import Conditions, device_of, map_leaves, tensor_leaves
+from .view import OPENED, is_opened
 
 # %% ../../nbs/api/parallel/84_recompute.ipynb #04f5ab5a
 Choice = bool | tuple[type[nn.Module], ...]
@@ -111,7 +113,9 @@ class Recomputed:
         self.changes_inputs: bool | None = None
 
     def forward(self, forward: Callable, *args: Any, **kwargs: Any) -> Any:
-        if not torch.is_grad_enabled():
+        if is_opened() and torch.is_grad_enabled():
+            warn_once(f"`recompute` leaves out a {type(self.block).__name__}{OPENED}")
+        if is_opened() or not torch.is_grad_enabled():
             return forward(*args, **kwargs)
         inputs = tensor_leaves((args, kwargs))
         kept = inputs if self.changes_inputs is False else [t.clone() for t in inputs]
@@ -154,6 +158,9 @@ class RecomputedStem(Recomputed):
     hooks: Any = None  # on saved tensors, at its start
 
     def forward(self, forward: Callable, *args: Any, **kwargs: Any) -> Any:
+        if is_opened():
+            return forward(*args, **kwargs)
+
         def watched(*args: Any, **kwargs: Any) -> Any:
             with ExitStack() as rest, replacing(self, "rest", rest if torch.is_grad_enabled() else None):
                 self.hooks = torch._C._autograd._top_saved_tensors_default_hooks(True)

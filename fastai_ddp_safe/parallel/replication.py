@@ -17,7 +17,6 @@ from zlib import crc32
 import torch
 from fastai.learner import Learner
 from torch import Tensor, nn
-from torch.utils.hooks import RemovableHandle
 
 from ..comm.collectives import World
 from ..comm.devices import place_learner
@@ -28,7 +27,6 @@ from ..comm.votes import CANCELS
 from .averaging import NO_SPARSE, average
 from .buckets import Layout, Reducers, detach_from_buckets, walk_graph
 from .replicas import adopt_tensors, adopt_weights, refuse_drift, start_alike
-from .shares import Step
 from .strategy import will_step
 
 # %% ../../nbs/api/parallel/80_replication.ipynb #ae799422
@@ -44,7 +42,6 @@ class Parameters:
         self.numbers: dict[int, int] = {}  # by id
         self.hooks: dict[int, list[Any]] = {}
         self.touched: dict[int, Any] = {}
-        self.next_hook, self.have_users_hooks = -1, False
 
     def track(self, params: Iterable[Tensor]) -> None:
         for p in (p for p in params if not isinstance(p, Sharded)):
@@ -57,16 +54,6 @@ class Parameters:
                 frozen = not p.requires_grad  # it may thaw at any moment, but only takes a hook while thawed
                 self.hooks[i] = list(map(p.requires_grad_().register_post_accumulate_grad_hook, hooks))
                 p.requires_grad_(not frozen)
-
-    def may_run_hooks(self) -> bool:
-        "Whether the next backward may call a user's hook. torch numbers all hooks, so a new one shows wherever it is."
-        if self.next_hook == RemovableHandle.next_id:
-            return self.have_users_hooks
-        self.have_users_hooks = any(
-            p._backward_hooks or len(p._post_accumulate_grad_hooks or ()) > len(self.hooks.get(i, ()))
-            for i, p in enumerate(self.tensors)
-        )
-        return True
 
     def unhook(self) -> None:
         while self.hooks:
@@ -107,36 +94,26 @@ class Gradients:
     def pending(self) -> bool:
         return bool(self.unreduced) or not self.reduced
 
-    def backward(self, step: Step, run: Callable[[], None]) -> None:
+    def reduces(self, param: Tensor) -> bool:
+        return id(param) in self.params.numbers or isinstance(param, Sharded)
+
+    def backward(self, run: Callable[[], None]) -> None:
         "Vote, `run` the backward, and reduce unless more batches are to accumulate."
-        learn, world = self.learn, self.world
-        loss, stepping = learn.loss_grad, will_step(learn, step.fastai_batch_size)
-        is_early = step.last_ballot is not None and not self.params.may_run_hooks()
-        needs_graph = (stepping or is_early) and world.group and self.can_overlap
-        layout, nodes, graph = _layout(loss, self.params, self.unreduced) if needs_graph else ((), [], 0)
-        is_early, graph = is_early and bool(graph), graph * stepping  # with no digest, a node may be a user's
-        if is_early:
-            step.global_loss.addend = step.loss_reader()
+        world, loss, stepping = self.world, self.learn.loss_grad, will_step(self.learn)
+        may_overlap = stepping and world.group and self.can_overlap
+        layout, nodes, graph = _layout(loss, self.params, self.unreduced) if may_overlap else ((), [], 0)
         is_stale = bool(graph) and not self.reducers.would_hook(layout, nodes)
-        ballot = graph, stepping, loss.requires_grad, step.last_ballot if is_early else -1 - world.rank, is_stale
-        graphs, steps, has_graph, lasts, stale = world.vote("starting the backward", *ballot)  # type: ignore[arg-type]
+        ballot = graph, stepping, loss.requires_grad, is_stale
+        graphs, steps, has_graph, stale = world.vote("starting the backward", *ballot)
         if any(stale) and any(self.reducers.by_layout.values()):
             self.reducers.renew()
-            return self.backward(step, run)
-        step.is_settled = is_early and len(set(lasts)) == len(set(steps)) == 1
+            return self.backward(run)
         overlaps = graph and len(set(graphs)) == 1 and not any(stale)  # still stale if changed after the forward
         reducer = self.reducers.get(layout, self.params.tensors) if overlaps else None
-        learn.loss_grad, read_loss = step.weighted(loss), None if step.is_settled else step.loss_reader()
-        step.is_weighted, self.reduced = True, False
-        try:
-            with self._overlapped(reducer, loss, layout) if reducer else nullcontext():
-                if loss.requires_grad or not any(has_graph):
-                    run()
-        finally:
-            learn.loss_grad, step.is_weighted = loss, False
-            if step.last_ballot is not None:
-                self.params.next_hook = RemovableHandle.next_id
-        step.global_loss.addend = read_loss
+        self.reduced = False
+        with self._overlapped(reducer, loss, layout) if reducer else nullcontext():
+            if loss.requires_grad or not any(has_graph):
+                run()
         if reducer:
             self._mark_reduced()
         elif any(steps):

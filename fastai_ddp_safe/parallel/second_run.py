@@ -6,9 +6,8 @@
 __all__ = ['map_leaves', 'leaves', 'tensor_leaves', 'device_of', 'Draws', 'Conditions']
 
 # %% ../../nbs/api/parallel/82_second_run.ipynb #5b61732f
-from collections.abc import Callable, Iterator, Mapping, MutableMapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
-from copy import copy
 from dataclasses import is_dataclass
 from itertools import chain
 from operator import is_
@@ -19,20 +18,12 @@ from fastcore.foundation import L
 from torch import Tensor, nn
 
 from ..comm.randomness import random_state, set_random_state
-from ..comm.tensors import like
+from ..comm.rows import map_parts
 
 # %% ../../nbs/api/parallel/82_second_run.ipynb #62634460
 def map_leaves(fn: Callable[[Any], Any], value: Any) -> Any:
     "A nest like `value`, of the same classes, with `fn` applied to each thing in it."
-    if isinstance(value, Mapping):
-        twin = copy(value) if isinstance(value, MutableMapping) else {}
-        for key, part in value.items():
-            twin[key] = map_leaves(fn, part)
-        return twin
-    if is_dataclass(value) and not isinstance(value, type) and hasattr(value, "__dict__"):
-        vars(record := copy(value)).update(map_leaves(fn, vars(value)))
-        return record
-    return like(value, [map_leaves(fn, part) for part in value]) if isinstance(value, (list, tuple, L)) else fn(value)
+    return map_parts(lambda _, part: fn(part), value)
 
 # %% ../../nbs/api/parallel/82_second_run.ipynb #8c13f5cf
 def leaves(value: Any) -> list[Any]:

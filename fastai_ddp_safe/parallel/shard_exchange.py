@@ -19,7 +19,6 @@ from ..comm.collectives import World
 from ..comm.reflection import replacing
 from ..comm.tensors import Sharded
 from ..comm.votes import SHARDS, is_agreed
-from .tape import off_the_record
 
 # %% ../../nbs/api/parallel/94_shard_exchange.ipynb #4b468959
 def room_for(shape: torch.Size, ranks: int) -> torch.Size:
@@ -166,9 +165,8 @@ class ShardExchange(_Services):
 
     def ask(self, kind: str, parts: Sequence[Rows], brought: Any = None, order: float = 0) -> Any:
         request = _Request(Want(kind, tuple(rows.number for rows in parts), order), brought)
-        with off_the_record(), torch.no_grad():
+        with torch.no_grad():
             while not request.is_served:
-                self.world.settle()
                 with self._unbroken(), replacing(self, "request", request):
                     self.world.request(SHARDS, f"asking for {request.want}")
         return request.result
@@ -181,7 +179,7 @@ class ShardExchange(_Services):
     def _answer(self, asking: list[int], unanimous: bool) -> None:
         request, world = self.request, self.world
         with self._unbroken(), replacing(self, "request", None), replacing(world, "may_be_asked", False):
-            with off_the_record(), torch.inference_mode(False), torch.no_grad():
+            with torch.inference_mode(False), torch.no_grad():
                 self._serve(request.want, request, None) if request and unanimous else self._take_turns(request)
 
     @contextmanager

@@ -13,10 +13,10 @@ from typing import Protocol
 import torch
 from fastai.callback.training import GradientAccumulation
 from fastai.learner import Learner
+from fastai.torch_core import find_bs
 from torch import nn
 
 from ..comm.stateful import Stateful
-from .shares import Step
 
 # %% ../../nbs/api/parallel/70_strategy.ipynb #32db3aba
 class Strategy(Stateful, Protocol):
@@ -40,8 +40,11 @@ class Strategy(Stateful, Protocol):
     def start_batch(self) -> None:
         "Before `before_batch`."
 
-    def backward(self, step: Step, run: Callable[[], None]) -> None:
-        "`run` the learner's backward on this rank's share of `learn.loss_grad`."
+    def backward(self, run: Callable[[], None]) -> None:
+        "`run` the learner's backward from `learn.loss_grad`."
+
+    def reduces(self, param: torch.Tensor) -> bool:
+        "Whether `param` is one of those whose gradients it reduces."
 
     @property
     def pending(self) -> bool:
@@ -63,7 +66,7 @@ class Strategy(Stateful, Protocol):
         "At the end of the context: leave the learner as one process would have."
 
 # %% ../../nbs/api/parallel/70_strategy.ipynb #7f6cc0fc
-def will_step(learn: Learner, rows: int) -> bool:
-    "Whether a global batch of that many `rows` fills every accumulator."
+def will_step(learn: Learner) -> bool:
+    "Whether the batch in progress fills every accumulator."
     accumulators = [cb for cb in learn.cbs if isinstance(cb, GradientAccumulation) and cb.run]
-    return all(cb.count + rows >= cb.n_acc for cb in accumulators)
+    return all(cb.count + find_bs(learn.yb) >= cb.n_acc for cb in accumulators)

@@ -22,6 +22,7 @@ from .blocks import outermost, repeated_blocks
 from .second_run import map_leaves, tensor_leaves
 from .shard_exchange import ShardExchange, own_rows, room_for
 from .sharded_tensor import Shard
+from .slices import Slice, stored
 
 # %% ../../nbs/api/parallel/97_units.ipynb #bdc1e68e
 Places = dict[Tensor, list[tuple[nn.Module, str]]]  # for each parameter, the layers that hold it, and as what
@@ -53,6 +54,8 @@ def find_units(model: nn.Module, wanted: Callable[[Tensor], bool]) -> dict[str, 
 # %% ../../nbs/api/parallel/97_units.ipynb #e9e19fff
 class Holder(nn.Module):
     "What `fully_shard` manages for one unit. Its weights are padded, so that every rank has as many rows."
+
+    _call_impl = nn.Module._call_impl  # its calls are never split
 
     def __init__(self, params: Sequence[Shard], ranks: int, inner: Sequence["Holder"]):
         super().__init__()
@@ -193,12 +196,12 @@ class Unit:
         "A layer may have stored one of its weights in an attribute, whose memory is about to go."
         for layer in {layer for held in self.places.values() for layer, _ in held}:
             for _, t, _ in slots(layer):
-                if isinstance(t, Tensor) and id(storage_of(t)) in memory:
+                if isinstance(t, Tensor) and id(storage_of(stored(t))) in memory:
                     t.data, self.keeps_weights = t.detach().clone(), True
 
     def run(self, forward: Callable, args: tuple, kwargs: dict) -> tuple[Any, list[Tensor], Tensor]:
         "The output, the tensors whose gradients gather this unit, and one more of those that holds nothing."
-        given = {id(t): t for t in tensor_leaves((args, kwargs)) if t.requires_grad and not isinstance(t, Shard)}
+        given = {id(t): t for t in tensor_leaves((args, kwargs)) if t.requires_grad and not isinstance(t, (Shard, Slice))}
         given, results = given if torch.is_grad_enabled() else {}, []
 
         def inside(padded: list[Tensor], inputs: Sequence[Tensor]) -> list[Tensor]:
@@ -228,7 +231,8 @@ class Unit:
             if is_due:
                 self._refuse_changed(weights)
             self.calls[torch.is_grad_enabled()] += 1
-        output = _swapped(output, {id(t): t.clone() for t in tensor_leaves(output) if id(storage_of(t)) in memory})
-        bases = [base for t in tensor_leaves(output) if t.requires_grad and (base := _view_base(t)).grad_fn]
+        shared = [t for t in tensor_leaves(output) if id(storage_of(stored(t))) in memory]
+        output = _swapped(output, {id(t): t.clone() for t in shared})
+        bases = [base for t in map(stored, tensor_leaves(output)) if t.requires_grad and (base := _view_base(t)).grad_fn]
         token = torch.zeros(0, device=self.engine.exchange.world.device, requires_grad=True).clone()
         return output, bases, token

@@ -1,11 +1,16 @@
-"""Learners whose `bs` is the global batch, and the two verdicts on them: exact and silent, or announced."""
+"""Learners whose `bs` is the global batch, and the verdict on them: exact, silent, and with the work shared."""
 
+import math
+import sys
 import warnings
+from contextlib import nullcontext
 from functools import partial
+from unittest.mock import patch
 
 from cases import announcements, each, fit
 from fastai.vision.all import SGD, CrossEntropyLossFlat, DataLoaders, Learner, TfmdDL
-from harness import job_sizes, run_ranks, same_as_one_process
+from harness import is_oracle, job_sizes, n_ranks, same_as_one_process
+from torch import nn
 from toys import rows, toy_model
 
 
@@ -45,10 +50,36 @@ def warnings_of(case):
     return [str(warning.message) for warning in caught if warning.category is announcements.InexactWarning]
 
 
-def announced(size=2, **cases):
-    "Each case is a function and the words of the one warning that it must cause."
-    first, *others = run_ranks(each(**{name: partial(warnings_of, case) for name, (case, _) in cases.items()}), size)
-    for name, (_, words) in cases.items():
-        said = first.value[name]
-        assert len(said) == 1 and words in said[0], f"{name}: expected {words!r}, got {said}"
-        assert not any(other.value[name] for other in others), name
+def exact_both_ways(**cases):
+    "Each case as it is, and with no tensor so small that it is gathered at once."
+
+    def on_slices(case):
+        with nullcontext() if is_oracle() else patch("fastai_ddp_safe.parallel.view.SMALL", 0):
+            return case()
+
+    exact_and_silent(**cases, **{f"{name}, on slices": partial(on_slices, case) for name, case in cases.items()})
+
+
+def _public(name, obj):
+    return obj if is_oracle() else getattr(sys.modules["fastai_ddp_safe"], name)(obj)
+
+
+per_rank, on_rank0 = partial(_public, "per_rank"), partial(_public, "rank0_only")
+
+
+def counted_learner(layer=None, bs=8, dls=None, first=None, **options):
+    "Its model is `first`, a counted layer, `layer` and a head. `rows_run(training)` has that layer's calls."
+    inner, rows_run = nn.Linear(6, 8), {True: [], False: []}
+    inner.register_forward_hook(per_rank(lambda _, args, __: rows_run[inner.training].append(len(args[0]))))
+    layers = first or nn.Identity(), nn.Sequential(inner), layer or nn.Identity(), nn.Tanh(), nn.Linear(8, 3)
+    learn = learner(dls or split_dls(rows(29, 1), rows(21, 2), bs=bs), nn.Sequential(*layers), **options)
+    learn.model.rows_run = lambda training: rows_run[training]  # no attribute of a layer, which would be its state
+    return learn
+
+
+def shared_fit(learn, epochs=2, most=8, also=None, **options):
+    "A fit in which no rank trains on more than its share of the `most` rows that a batch has. Nor does `also` run."
+    result = split_fit(learn, epochs, **options)
+    for calls in (learn.model.rows_run(True), *([also.rows_run(False)[:4]] if also else [])) if most else ():
+        assert calls and (is_oracle() or max(calls) <= math.ceil(most / n_ranks())), calls
+    return result
