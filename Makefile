@@ -73,6 +73,7 @@ docs: $(VENV)/.dev
 bench: $(VENV)/.bench
 	$(VENV)/bin/python benchmarks/stopwatch.py
 	$(VENV)/bin/python benchmarks/inference.py
+	$(VENV)/bin/python benchmarks/global_view.py
 	$(VENV)/bin/python benchmarks/run.py
 
 $(VENV)/bin/python:

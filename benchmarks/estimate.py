@@ -30,7 +30,7 @@ def counts(scaling):
     votes, with_sync = (two[contender]["calls"][0]["send"] for contender in ("ours", "ours_sync_bn"))
     measured, wanted = scaling["models"][scaling["model"]], scaling["models"][MODEL]
     return dict(
-        votes=votes + 1,  # a GPU's loss comes too late for the vote before the backward
+        votes=votes - 1,  # one exchange is the loss's sum, which a GPU leaves to NCCL
         batchnorm=(with_sync - votes) / measured["batchnorm_layers"] * wanted["batchnorm_layers"],
         gradients=max(two["ours"]["bytes"]) / measured["gradient_bytes"],
         gradient_bytes=wanted["gradient_bytes"],
@@ -49,7 +49,7 @@ def inputs(scaling):
     found = counts(scaling)
     rows = [[c.gpus, c.link, f"{c.bandwidth / 1e9:g}", f"{c.collective * 1e6:g}", f"{c.message * 1e6:g}"]
             for c in CLUSTERS]
-    return (f"**Counted**, for a step of {NAMES[MODEL]}: {found['votes']:g} votes (one more than on a CPU), "
+    return (f"**Counted**, for a step of {NAMES[MODEL]}: {found['votes']:g} votes, "
             f"{found['batchnorm']:g} BatchNorm collectives, "
             f"and {found['gradients']:.2f} times its {found['gradient_bytes'] / 1e6:.1f} MB of gradients "
             f"(calls and bytes from the {NAMES[scaling['model']]} on 2 ranks, scaled by layers and parameters).\n\n"
@@ -60,7 +60,7 @@ def inputs(scaling):
 def efficiency_table(scaling):
     found = counts(scaling)
     ours = dict(gradient_bytes=found["gradient_bytes"] * found["gradients"], votes=found["votes"])
-    ours["batchnorm"] = 1  # on a GPU, a cross-entropy's denominator is one more small collective
+    ours["batchnorm"] = 1  # the loss's sum
     columns = dict(ddp=dict(gradient_bytes=found["gradient_bytes"]), ours=ours,
                    ours_sync_bn=ours | dict(batchnorm=found["batchnorm"] + 1))
     rows = [[cluster.gpus, f"{compute * 1e3:g}",

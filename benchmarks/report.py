@@ -227,6 +227,18 @@ def inference_table(results):
     return table(["`validate()` of", "Stock, s", "Ours, s", "Speed against stock", "Stock, MiB", "Ours, MiB"], rows)
 
 
+def view_table(results):
+    rows, samples = [], results["samples"]
+    for case, variant in dict.fromkeys((sample["case"], sample["variant"]) for sample in samples):
+        step, sent, run, loaded, peak = (
+            median(_values(samples, measure, case=case, variant=variant))
+            for measure in ("step", "bytes", "rows", "loaded", "memory")
+        )
+        name = case if variant == "default" else "The same in `per_rank`"
+        rows.append([name, f"{step * 1e3:.1f}", f"{sent / 1e3:,.1f}", f"{run:g}", f"{loaded:g}", f"{peak / MIB:,.0f}"])
+    return table(["Case", "Step, ms", "Sent, kB", "Rows run", "Items loaded", "Peak, MiB"], rows)
+
+
 def _busiest(sample):
     return max(sample["calls"], key=lambda calls: sum(calls.values()))
 

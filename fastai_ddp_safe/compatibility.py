@@ -45,6 +45,7 @@ PATCHES = [
     Reliance("fastai.text.core:_tokenize_files", "makes ranks take turns at one folder", "24_documented_examples"),
     Reliance("fastai.data.load:DataLoader.__init__", "notes that a `bs` made in a fit is global", "23_scripts"),
     Reliance("fasttransform:Transform.setup", "notes what a transform has learned", "50_edits"),
+    Reliance("torch:Tensor.as_subclass", "would make a plain tensor of a slice, with no values", "71_global_view"),
     Reliance("fastai.tabular.data:TabularDataLoaders.from_df", "takes its columns from a `set`", "23_scripts"),
 ]
 
@@ -58,10 +59,10 @@ def _with_metrics(cls: Any) -> Any:
 FASTAI = [
     Reliance("fastai.callback.core:Callback._methods", "the events, in their order", "32_disagreements"),
     Reliance("fastai.learner:Learner._metrics", "shows the recorder other metrics", "27_metrics", _with_metrics),
-    Reliance("fastai.learner:Learner._do_one_batch", "a subclass's own is checked", "70_other_code"),
+    Reliance("fastai.learner:Learner._do_one_batch", "a subclass's own is the user's code", "70_other_code"),
     *(
-        Reliance(f"fastai.learner:Learner.{name}", "a subclass's own keeps the last vote of a step", "70_other_code")
-        for name in ("_do_grad_opt", "_backward", "_step")
+        Reliance(f"fastai.learner:Learner.{name}", "the same", "70_other_code")
+        for name in ("_set_device", "_split", "_do_grad_opt", "_backward", "_step")
     ),
     Reliance("fastai.learner:Learner._end_cleanup", "drops the last batch before a launch", "41_safe_launch"),
     Reliance("fastai.learner:Recorder._valid_mets", "the metrics to merge", "27_metrics"),
@@ -116,7 +117,6 @@ TORCH = [
         "torch.distributed:ProcessGroup._get_sequence_number_for_group", "counts others' collectives", "25_losses"
     ),
     Reliance("torch:_C.DisableTorchFunction", "reads a tensor past its subclass", "42_verify"),
-    Reliance("torch:ops.aten._local_scalar_dense", "shows that a loss reads a value", "25_losses"),
     Reliance("torch:ops.aten._cudnn_init_dropout_state", "is left alone when noise is off", "42_verify"),
     Reliance("torch:Tensor._backward_hooks", "they must see the sum over the parts", "80_micro_batch"),
     Reliance("torch:Tensor._post_accumulate_grad_hooks", "the same", "80_micro_batch"),
@@ -127,17 +127,19 @@ TORCH = [
     Reliance("torch:_C._autograd._top_saved_tensors_default_hooks", "shows a model's own checkpoints", "81_recompute"),
     Reliance("torch:_foreach_copy_", "unpacks many small weights in one call", "82_sharded_optimizer"),
     Reliance("torch.autograd:_engine_run_backward", "is wrapped, to reduce a callback's own backward", "72_own_steps"),
-    Reliance("torch.utils._pytree:tree_map_only", "the tensors among an operator's arguments", "71_callback_terms"),
+    Reliance("torch.utils._pytree:tree_map_only", "the tensors among an operator's arguments", "71_global_view"),
     *(
-        Reliance(f"torch:_C._functions.{name}", "what a model's own loss divides by", "73_libraries")
-        for name in (
-            "NllLossBackward0._saved_total_weight",
-            "NllLossBackward0._saved_reduction",
-            "MseLossBackward0._saved_self",
-            "MeanBackward0._saved_self_sym_numel",
-            "DivBackward0._saved_other",
-            "DivBackward0._input_metadata",
-        )
+        Reliance(name, reason, "71_global_view")
+        for name, reason in {
+            f"{_MODULE}._call_impl": "is replaced while the script's code runs in a step, to split its calls",
+            f"{_MODULE}._compiled_call_impl": "the same, after `Module.compile`",
+            "torch:Tensor._make_wrapper_subclass": "a slice has a shape and no memory",
+            "torch:_disable_dynamo": "keeps the compiler out of a gather",
+            "torch:_C._current_autograd_node": "shows which call a backward computes again",
+            "torch:_C._is_fwd_grad_enabled": "is false inside an autograd function",
+            "torch:_C._are_functorch_transforms_active": "a call inside `torch.func` runs whole",
+            "torch._functorch.pyfunctorch:temporarily_clear_interpreter_stack": "leaves `torch.func` for a gather",
+        }.items()
     ),
     *(
         Reliance(name, reason, "85_sharded_model")
@@ -152,19 +154,16 @@ TORCH = [
         }.items()
     ),
     Reliance(f"{_MODULE}._parameters", "gives a layer its gathered weights", "85_sharded_model", _new),
-    Reliance("torch:ops.aten._unsafe_view", "takes a size, as `view` does", "71_callback_terms"),
-    Reliance("torch:ops.aten._standard_gamma", "a draw that is turned off", "71_callback_terms"),
-    Reliance("torch:ops.aten._sample_dirichlet", "the same", "71_callback_terms"),
+    Reliance("torch:ops.aten._standard_gamma", "a draw that is turned off", "71_global_view"),
+    Reliance("torch:ops.aten._sample_dirichlet", "the same", "71_global_view"),
     Reliance("torch:_C._functions.AccumulateGrad", "a leaf's node, known by its name", "40_counts"),
     Reliance("torch:_C._storage_Use_Count", "whether a tensor's memory has another view", "52_lost_work"),
     Reliance("torch:UntypedStorage._cdata", "the argument of that", "52_lost_work"),
     Reliance("torch._guards:CompileContext.try_get", "whether the compiler is looking at a tensor", "52_lost_work"),
     Reliance("torch:Tensor._is_view", "autograd treats views apart", "10_founding"),
     Reliance("torch:Tensor._version", "shows a change in place", "27_metrics"),
-    Reliance("torch:_foreach_mul", "copies many buffers in one call", "11_parity"),
     Reliance("torch:ops.aten.add.Tensor._schema", "the names of an operator's arguments", "42_verify"),
     Reliance("torch.utils._python_dispatch:TorchDispatchMode", "sees each operator", "25_losses"),
-    Reliance("torch.utils._mode_utils:no_dispatch", "samples a layer's output past those modes", "70_other_code"),
     Reliance("torch.utils._pytree:tree_leaves", "the tensors of a nested batch", "28_inference"),
 ]
 

@@ -4,11 +4,12 @@
 
 # %% auto #0
 __all__ = ['without_noise', 'without_tf32', 'hook_tables', 'outside_hooks', 'without_hooks', 'written_by', 'storage_of',
-           'is_all_zero', 'try_value', 'Preserver', 'preserved']
+           'is_torchs', 'is_all_zero', 'try_value', 'Preserver', 'preserved']
 
 # %% ../../nbs/api/comm/57_probing.ipynb #a9157404
+import pickle
 import random
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import cache, partial
@@ -20,8 +21,9 @@ import torch
 from torch import Tensor, nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from .bounds import check_bounds
 from .randomness import kept_random_state
-from .reflection import cell_values, is_opaque, is_third_party, parts, replacing, walk
+from .reflection import cell_values, forward_of, is_opaque, is_third_party, parts, replacing, walk
 from .tensors import Sharded, Sliced, plain, tensors_in
 
 # %% ../../nbs/api/comm/57_probing.ipynb #585ced94
@@ -148,6 +150,7 @@ class _CopyOnWrite(TorchDispatchMode):
             self.unwritten.setdefault(id(storage_of(t)), []).append(t)
 
     def __torch_dispatch__(self, op: Any, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:
+        check_bounds(op, args, kwargs or {})
         for written in written_by(op, args, kwargs or {}):
             self.copies += [(t, t.to("cpu", copy=True)) for t in self.unwritten.pop(id(storage_of(written)), ())]
         return op(*args, **(kwargs or {}))
@@ -168,14 +171,21 @@ def _is_apart(obj: Any) -> bool:
     return _is_module(obj) or is_third_party(obj)
 
 
+def is_torchs(layer: nn.Module) -> bool:
+    return type(layer).__module__.startswith("torch.")
+
+
 def _reach(roots: Iterable[Any]) -> list[Any]:
     "All that `roots` hold. Each layer is a root of its own, since models are deeper than a walk goes."
     found = {id(part.value): part.value for root in roots for part in walk(root, skip=_is_apart)}
     for layer in _layers(found.values()):
         found |= {id(part.value): part.value for part in walk(layer, 6, skip=_is_apart)}
-    functions = [obj for obj in found.values() if isinstance(obj, FunctionType)]
+    forwards = {forward_of(layer) for layer in _layers(found.values()) if not is_torchs(layer)}
+    functions = [obj for obj in (*found.values(), *forwards) if isinstance(obj, FunctionType)]
     cells = [cell for function in functions for cell in function.__closure__ or ()]
     closed_over = [value for value in cell_values(cells) if not (is_opaque(value) or _is_apart(value))]
+    named = [function.__globals__.get(name) for function in functions for name in function.__code__.co_names]
+    closed_over += [value for value in named if type(value) in (list, dict, defaultdict)]
     found |= {id(part.value): part.value for part in walk(closed_over, 4, skip=_is_apart)}
     generators = [v for obj in found.values() if is_third_party(obj) for _, v, _ in walk(obj, 1) if _state_of(v)]
     return [*found.values(), *cells, *generators]
@@ -260,6 +270,12 @@ class Preserver:
         tensors = [t for t in self.objects if isinstance(t, Tensor)]
         self.tensors = [t for t in tensors if not (isinstance(t, Sliced) or nn.parameter.is_lazy(t))]
         self.buffers = {id(t) for m in self.objects if isinstance(m, nn.Module) for t in m._buffers.values()}
+
+    def generator_states(self) -> bytes:
+        "Those of Python's and NumPy's streams, and of the generators that `roots` hold."
+        states = [access[0]() for access in map(_state_of, self.objects) if access]
+        states = [state.numpy() if isinstance(state, Tensor) else state for state in states]
+        return pickle.dumps([random.getstate(), np.random.get_state(), *states])
 
     @contextmanager
     def __call__(self) -> Iterator[Callable[[Tensor], bool]]:

@@ -92,7 +92,16 @@ def own_streams(world: World) -> Iterator[None]:
 
 def streams_digest(device: torch.device) -> int:
     state = random_state(device)
-    return hash((state["python"][1], *map(crc32, (state["numpy"][1], state["torch"], state.get("cuda", b""))), state["numpy"][2])) % 2**48
+    return (
+        hash(
+            (
+                state["python"][1],
+                *map(crc32, (state["numpy"][1], state["torch"], state.get("cuda", b""))),
+                state["numpy"][2],
+            )
+        )
+        % 2**48
+    )
 
 # %% ../../nbs/api/comm/40_randomness.ipynb #e9b65714
 @contextmanager

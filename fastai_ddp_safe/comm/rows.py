@@ -78,7 +78,9 @@ def count_rows(batch: Any, asked: int | None = None) -> int:
 IsPart = Callable[[tuple, Any], bool]
 
 
-def map_parts(function: Callable[[tuple, Any], Any], value: Any, is_part: IsPart | None = None, path: tuple = ()) -> Any:
+def map_parts(
+    function: Callable[[tuple, Any], Any], value: Any, is_part: IsPart | None = None, path: tuple = ()
+) -> Any:
     "A nest like `value`, with `function(path, part)` for each part. A container that `is_part` is not entered."
     if isinstance(value, Tensor) or (is_part and is_part(path, value)):
         return function(path, value)

@@ -98,5 +98,7 @@ def padded_as_whole(
     with suppress(Exception), kept_random_state(cpu):
         seed_streams(seed, cpu)
         whole = collate([item for theirs in everyones for item in unpack(theirs)])
-        batch = _map_parts(lambda p, part: _own_part(part, own.get(p), outlines, world.rank, p), whole, total, lists_rows)
+        batch = _map_parts(
+            lambda p, part: _own_part(part, own.get(p), outlines, world.rank, p), whole, total, lists_rows
+        )
     return batch if all(world.vote("padding a batch", batch is not None)[0]) else None

@@ -61,7 +61,9 @@ def _on_loan(learn: Learner, dl: DataLoader, device: torch.device, last: Callbac
     recorder = Recorder()
     recorder.smooth_loss = copy(before.get("recorder", recorder).smooth_loss)
     cbs = [cb for cb in learn.cbs if cb.name != TRAINER and not is_rank0_only(cb) and not isinstance(cb, _LEFT_OUT)]
-    handlers = [getattr(code, "__func__", code) for cb in cbs for event in Callback._methods if (code := handler(cb, event))]
+    handlers = [
+        getattr(code, "__func__", code) for cb in cbs for event in Callback._methods if (code := handler(cb, event))
+    ]
     held = [*handlers, *(v for name, v in before.items() if isinstance(v, (list, dict)))]
     try:
         with preserved(device, learn.model, learn.loss_func, *cbs, *held):

@@ -88,6 +88,11 @@ def sample_loader(dl: Any, items: list | None, batch: Any, device: torch.device)
 
         batch, *others = (_seeded(whole, seed, device)([*range(len(items))]) for seed in range(4))
         if all(checksums(tensors_in(other)) == checksums(tensors_in(batch)) for other in others):
-            return _twice(len(items), _seeded(of_items, 0, device), Pipeline(pipeline, 1) if isinstance(pipeline, Pipeline) else pipeline, device)
+            return _twice(
+                len(items),
+                _seeded(of_items, 0, device),
+                Pipeline(pipeline, 1) if isinstance(pipeline, Pipeline) else pipeline,
+                device,
+            )
     n = count_rows(batch, len(items or ()))
     return _twice(n, lambda rows: take_rows(batch, rows, n), noop, device)

@@ -35,8 +35,8 @@ def _without_collectives(store: SliceStore, cb: Callback) -> Iterator[None]:
     if foreign_collectives() != before and cb in store.shown:
         raise RuntimeError(
             f"{type(cb).__name__} was shown the whole batch on every rank, and then made a collective of its own, "
-            "which would count each row once for each rank. Delete the collective, or wrap the callback in "
-            "`per_rank`, which shows it this rank's slice."
+            "which would count each row once for each rank. Wrap the callback in `per_rank`, which shows it this "
+            "rank's slice. Or drop the collective, which may be inside a library's metric."
         )
 
 # %% ../../nbs/api/loop/35_events.ipynb #af2c3511

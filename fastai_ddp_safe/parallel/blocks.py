@@ -12,11 +12,12 @@ from collections.abc import Callable, Mapping
 import torch
 from torch import nn
 from torch.nn.modules.batchnorm import _BatchNorm
+from ..comm.reflection import forward_of
 
 # %% ../../nbs/api/parallel/83_blocks.ipynb #b891ac0b
 def _is_container(module: nn.Module) -> bool:
     "Whether `module` has no forward of its own."
-    return type(module).forward in (nn.Module.forward, nn.Sequential.forward)
+    return forward_of(module) in (nn.Module.forward, nn.Sequential.forward)
 
 
 def _kind(module: nn.Module) -> tuple[type, ...]:
@@ -24,7 +25,7 @@ def _kind(module: nn.Module) -> tuple[type, ...]:
 
 
 def _could_be_a_block(module: nn.Module) -> bool:
-    if isinstance(module, (torch.jit.ScriptModule, _BatchNorm)) or type(module).forward is nn.Module.forward:
+    if isinstance(module, (torch.jit.ScriptModule, _BatchNorm)) or forward_of(module) is nn.Module.forward:
         return False
     return any(next(child.parameters(), None) is not None for child in module.children())
 

@@ -24,7 +24,17 @@ from ..comm.reflection import replacing
 from ..comm.tensors import graph_leaves, of_type, plain
 from .part_checks import bodies, check, obstacle, side_exit
 from .part_gradients import Window, collecting, frozen, noting
-from .parts import Call, CannotCut, Layout, cut, join, join_others, output_to_keep, refuse, shares
+from fastai_ddp_safe.parallel.parts import (
+    Call,
+    CannotCut,
+    Layout,
+    cut,
+    join,
+    join_others,
+    output_to_keep,
+    refuse,
+    shares,
+)
 from .row_mixing import is_examining
 from .second_run import Conditions, Draws, device_of, leaves, map_leaves, tensor_leaves
 from .slices import wholes
@@ -242,7 +252,7 @@ class MicroBatches:
         if opened and not is_innermost:
             return self._around_a_body(name, partial(forward, *args, **kwargs), None)
         given = wholes((args, kwargs)) if opened else (args, kwargs)  # it is not cut then, but may have to be refused
-        if not (call := Call(forward, *given, self.learn, self.loss_weight)).rows:
+        if not (call := Call(forward, given[0], given[1], self.learn, self.loss_weight)).rows:
             return forward(*args, **kwargs)
         size = self.sizes["training" if torch.is_grad_enabled() else "evaluation"]
         with replacing(self, "busy", True):
@@ -253,7 +263,9 @@ class MicroBatches:
                 outputs: list[Any] = []
                 size.fits(lambda: outputs.append(forward(*args, **kwargs)), 1)
                 return outputs[0]
-        return self._around_a_body(name, partial(forward, *args, **kwargs), verdict if isinstance(verdict, str) else None)
+        return self._around_a_body(
+            name, partial(forward, *args, **kwargs), verdict if isinstance(verdict, str) else None
+        )
 
     def _around_a_body(self, name: str, run: Callable[[], Any], refusal: str | None) -> Any:
         "`run` a module that is not cut. One of the bodies inside it must be."

@@ -33,7 +33,7 @@ def _backward(
             return engine(outputs, grads, *options, **named)
 
     world, mode, accumulates = view.world, view.mode, named["accumulate_grad"]
-    if not view.store.is_on_the_steps_thread():
+    if not view.store.is_on_the_steps_thread() or torch._C._are_functorch_transforms_active():
         return engine(outputs, grads, *options, **named)
     is_nested, is_per_rank = torch._C._current_autograd_node() is not None, view.in_per_rank and accumulates
     if is_nested or world.is_alone or not (mode is Mode.SCRIPT or is_per_rank):

@@ -19,6 +19,7 @@ from ..cluster.announcements import announce
 from ..comm.callbacks import is_per_rank
 from ..comm.probing import outside_hooks, preserved, without_hooks, without_noise
 from ..comm.process_groups import active_world
+from ..comm.reflection import forward_of
 from ..comm.tensors import Sliced
 from .parts import Call, Layout, refuse
 from .row_mixing import Findings, examine, is_recurrent
@@ -34,7 +35,7 @@ def bodies(model: nn.Module) -> dict[str, nn.Module]:
     found, name, half = {"model": model}, "model", size(model) / 2
     while heavy := [(key, child) for key, child in model.named_children() if size(child) > half]:
         name, model = f"{name}.{heavy[0][0]}", heavy[0][1]
-        if any(True for _ in model.children()) and type(model).forward is not nn.Module.forward:
+        if any(True for _ in model.children()) and forward_of(model) is not nn.Module.forward:
             found[name] = model
     return found
 
@@ -84,7 +85,7 @@ def _examine(module: nn.Module, call: Call) -> Findings | None:
 
 def _culprit(model: nn.Module, prefix: str, call: Call) -> str:
     "The first of the innermost layers that mix rows."
-    calls, rows = {}, call.rows[:5]
+    calls, rows = dict[str, tuple[nn.Module, Call]](), call.rows[:5]
 
     def note(name: str, layer: nn.Module, args: tuple, kwargs: dict, _: Any) -> None:
         calls.setdefault(name, (layer, Call(layer, args, kwargs, call.learn, None)))
@@ -94,8 +95,10 @@ def _culprit(model: nn.Module, prefix: str, call: Call) -> str:
             if not isinstance(layer, torch.jit.ScriptModule):
                 hooks.enter_context(layer.register_forward_hook(partial(note, name), with_kwargs=True))
         call.run(rows)
-    mixing = (name for name, (layer, its) in calls.items() if its.rows == rows and (found := _examine(layer, its)) and found.mixes)  # fmt: skip
-    return _named(model, next(mixing, prefix), prefix)
+    for name, (layer, its) in calls.items():
+        if its.rows == rows and (found := _examine(layer, its)) and found.mixes:
+            return _named(model, name, prefix)
+    return _named(model, prefix, prefix)
 
 # %% ../../nbs/api/parallel/86_part_checks.ipynb #ba64a461
 def _hooked(model: nn.Module, prefix: str = "model") -> list[str]:
@@ -121,7 +124,9 @@ def _findings(model: nn.Module, prefix: str, call: Call) -> Findings:
         with _trying(model):
             tensors = tensor_leaves(call.run(call.rows[:1]))
         announce("Two rows do not fit, so `micro_batch` cannot check that the model treats its rows apart.")
-        return Findings(False, {(i,): Layout(t.ndim, 0 if t.shape[:1] == (1,) else None) for i, t in enumerate(tensors)})
+        return Findings(
+            False, {(i,): Layout(t.ndim, 0 if t.shape[:1] == (1,) else None) for i, t in enumerate(tensors)}
+        )
     if found.mixes:
         refuse(f"{_culprit(model, prefix, call)} mixes the rows of a batch, or keeps something from all of them")
     return found

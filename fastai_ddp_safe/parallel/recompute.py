@@ -20,7 +20,7 @@ from torch.nn.modules.batchnorm import _BatchNorm
 from torch.utils.checkpoint import checkpoint
 
 from ..cluster.announcements import warn_once
-from ..comm.reflection import is_opaque, replacing
+from ..comm.reflection import forward_of, is_opaque, replacing
 from ..comm.tensors import plain
 from .blocks import outermost, repeated_blocks
 from .hook_record import HookRecord
@@ -40,7 +40,7 @@ def blocks_to_recompute(model: nn.Module, choice: Choice) -> dict[str, nn.Module
             f"`recompute=True` finds no repeated blocks in this {type(model).__name__}. Group its layers into modules, "
             "and name their classes: `recompute=[MyBlock]`."
         )
-    present = [m for m in model.modules() if m is not model and type(m).forward is not nn.Module.forward]
+    present = [m for m in model.modules() if m is not model and forward_of(m) is not nn.Module.forward]
     if norms := [type(m).__name__ for m in present if isinstance(m, _BatchNorm) and isinstance(m, choice)]:
         raise ValueError(f"`recompute` names {norms[0]}, which keeps only its input anyway. Name the block around it.")
     if missing := [kind.__name__ for kind in choice if not any(isinstance(m, kind) for m in present)]:

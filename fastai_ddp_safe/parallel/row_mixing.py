@@ -4,14 +4,16 @@
 
 # %% auto #0
 __all__ = ['renormalising', 'Take', 'RowAxis', 'row_axis', 'is_examining', 'note_whole_batch', 'is_recurrent', 'values_in',
-           'Findings', 'examine']
+           'Findings', 'hooks_gradients', 'examine']
 
 # %% ../../nbs/api/parallel/20_row_mixing.ipynb #47496075
+import gc
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext
+from functools import partial
 from typing import Any, NamedTuple
-from weakref import WeakSet
+from weakref import WeakSet, WeakValueDictionary
 
 import numpy as np
 import torch
@@ -20,9 +22,17 @@ from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 from torch.overrides import TorchFunctionMode
 
-from ..comm.probing import Preserver, try_value, without_hooks, without_noise, without_tf32
+from fastai_ddp_safe.comm.probing import (
+    Preserver,
+    is_torchs,
+    storage_of,
+    try_value,
+    without_hooks,
+    without_noise,
+    without_tf32,
+)
 from ..comm.reflection import Part, is_third_party, is_value, replacing, walk
-from ..comm.tensors import Sliced, plain
+from ..comm.tensors import Sharded, Sliced, plain, tensors_in
 from ..comm.votes import is_agreed
 from .overrides import overriding
 
@@ -71,6 +81,12 @@ class _Watch(TorchFunctionMode):
 
     in_batchnorm = needs_all_rows = renormalises = False
 
+    def __init__(self) -> None:
+        super().__init__()
+        self.rows = 0  # of the run in progress
+        self.made = WeakValueDictionary[int, Tensor]()  # its tensors that have the rows, or come from such
+        self.chunked: set[int] = set()  # the `rows` of each run that has cut its rows into chunks
+
     def around_batchnorm(self, forward: Callable, *args: Any, **kwargs: Any) -> Any:
         with replacing(self, "in_batchnorm", True):
             return forward(*args, **kwargs)
@@ -82,7 +98,26 @@ class _Watch(TorchFunctionMode):
         if func in (F.embedding, F.embedding_bag):
             self.renormalises |= options.get("max_norm") is not None
             self.needs_all_rows |= self.renormalises or bool(options.get("scale_grad_by_freq"))
-        return func(*args, **options)
+        if getattr(func, "__name__", "") in ("chunk", "split", "tensor_split") and args[0].shape[:1] == (self.rows,):
+            if (args[2] if args[2:] else options.get("dim", 0)) == 0:
+                self.chunked.add(self.rows)
+        result = func(*args, **options)
+        if isinstance(result, Tensor) and not any(result is arg for arg in args):
+            if self.rows in result.shape or any(id(t) in self.made for t in tensors_in(args)):
+                self.made[id(result)] = result
+        return result
+
+    def escaped(self, known: list[Any]) -> list[tuple]:
+        "The shape and the sum of each tensor of this run that is still held, other than the `known` ones."
+
+        def alive() -> list[Tensor]:
+            made = [t for t in self.made.values() if not isinstance(t, (Sharded, Sliced))]
+            return [t for t in made if t.layout == torch.strided and id(storage_of(t)) not in storages]
+
+        storages = {id(storage): storage for storage in map(storage_of, tensors_in(known))}
+        if alive():
+            gc.collect()
+        return [(t.shape, repr(t.sum().item())) for t in alive() if storage_of(t).nbytes() and not t.is_meta]
 
 
 _watches: list[_Watch] = []
@@ -115,10 +150,15 @@ def _attributes(module: nn.Module) -> dict[tuple, Any]:
     return {
         (name, key, *path): value
         for name, layer in module.named_modules()
-        for key, held in ({} if is_recurrent(layer) else vars(layer)).items()
+        for key, held in vars(layer).items()
         if key not in _OF_EVERY_MODULE and not callable(held) and not key.startswith("_safe_distrib")
         for path, value, _ in values_in([held], attribute=True)
     }
+
+
+def _is_carried(module: nn.Module, path: tuple, value: Any) -> bool:
+    "Whether an attribute is a recurrent layer's state, which stays with its rank. A scalar tensor is none."
+    return is_recurrent(module.get_submodule(path[0])) and not (isinstance(value, Tensor) and value.ndim == 0)
 
 
 def _state(module: nn.Module) -> dict[tuple, Any]:
@@ -126,7 +166,9 @@ def _state(module: nn.Module) -> dict[tuple, Any]:
 
 
 def _copies(values: dict[tuple, Any]) -> dict[tuple, Tensor]:
-    numbers = {path: v for path, v in values.items() if not isinstance(v, Tensor) and np.asarray(v).dtype.kind in "biuf"}
+    numbers = {
+        path: v for path, v in values.items() if not isinstance(v, Tensor) and np.asarray(v).dtype.kind in "biuf"
+    }
     tensors = {path: plain(v.detach().to_dense()).clone() for path, v in values.items() if isinstance(v, Tensor)}
     return tensors | {path: torch.tensor(np.array(v, np.float64), device="cpu") for path, v in numbers.items()}
 
@@ -137,6 +179,8 @@ class _Run(NamedTuple):
     outputs: dict[tuple, Tensor]
     left: dict[tuple, Tensor]
     written: dict[tuple, Tensor]
+    escaped: list[tuple]  # what it has left anywhere else, as in a global
+    draws: bool  # from a generator other than torch's own
 
 # %% ../../nbs/api/parallel/20_row_mixing.ipynb #833a82a5
 def _open_gates(module: nn.Module) -> None:
@@ -156,14 +200,19 @@ def _run(module: nn.Module, call: Callable[[], Any], rows: int, preserving: Pres
 
         def changed(now: dict[tuple, Any]) -> dict[tuple, Tensor]:
             old = {path: v for path, v in now.items() if v is before.get(path)}
-            same = {p for p, v in old.items() if isinstance(v, Sliced) or not (torch.is_tensor(v) and may_have_changed(v))}
+            same = {
+                p for p, v in old.items() if isinstance(v, Sliced) or not (torch.is_tensor(v) and may_have_changed(v))
+            }
             return _copies({path: value for path, value in now.items() if path not in same})
 
+        watch, generators = _watches[-1], preserving.generator_states()
+        watch.rows, watch.made = rows, WeakValueDictionary()
         output = [call() for _ in range(times)][-1]
-        # A layer may note how many rows it has seen
-        left = {path: value for path, value in _attributes(module).items() if type(value) is not int or value != rows}
-        outputs = _copies({path: value for path, value, _ in values_in([output])})
-        return _Run(outputs, changed(left), changed(_state(module)))
+        returned, left = {path: value for path, value, _ in values_in([output])}, _attributes(module)
+        escaped = watch.escaped([*returned.values(), *left.values(), *_state(module).values()])
+        left = {path: value for path, value in left.items() if not _is_carried(module, path, value)}
+        draws = generators != preserving.generator_states()
+        return _Run(_copies(returned), changed(left), changed(_state(module)), escaped, draws)
 
 # %% ../../nbs/api/parallel/20_row_mixing.ipynb #47e2c91f
 class Findings(NamedTuple):
@@ -174,6 +223,7 @@ class Findings(NamedTuple):
     summaries: tuple[tuple, ...] = ()  # among the outputs
     left: dict[tuple, RowAxis] = {}  # the attributes that have rows, by layer, name and path
     leaves_summary: bool = False
+    may_branch: bool = False  # by a coin that the runs have seen fall one way only
 
 
 def _compare(runs: list[_Run], rows: Sequence[int], tolerance: float) -> Findings:
@@ -181,7 +231,9 @@ def _compare(runs: list[_Run], rows: Sequence[int], tolerance: float) -> Finding
         whole, *parts = (getattr(run, kind) for run in runs)
         paths = dict.fromkeys(path for values in (whole, *parts) for path in values)
         in_all = {path for path in whole if all(path in part for part in parts)}
-        return {p: row_axis(whole[p], [part[p] for part in parts], rows, tolerance) if p in in_all else None for p in paths}
+        return {
+            p: row_axis(whole[p], [part[p] for part in parts], rows, tolerance) if p in in_all else None for p in paths
+        }
 
     outputs, left, written = axes("outputs"), axes("left"), axes("written")
     scalars = [p for p in outputs if all(p in run.outputs and run.outputs[p].ndim == 0 for run in runs)]
@@ -190,13 +242,17 @@ def _compare(runs: list[_Run], rows: Sequence[int], tolerance: float) -> Finding
     if None in outputs.values() or any(found is None or found.axis is not None for found in written.values()):
         return Findings(mixes=True)
     with_rows = {path: found for path, found in left.items() if found and found.axis is not None}
-    return Findings(False, outputs, summaries, with_rows, None in left.values())  # type: ignore[arg-type]
+    escapes = all(run.escaped for run in runs) and runs[1].escaped != runs[2].escaped
+    leaves_summary = escapes or None in left.values()
+    return Findings(False, outputs, summaries, with_rows, leaves_summary, runs[0].draws)  # type: ignore[arg-type]
 
 # %% ../../nbs/api/parallel/20_row_mixing.ipynb #106e2c3b
 Take = Callable[[list[int]], Any]  # runs the module on the rows with these numbers
 
 
-def _examine(module: nn.Module, take: Take, parts: list[list[int]], preserving: Preserver, tolerance: float) -> Findings:
+def _examine(
+    module: nn.Module, take: Take, parts: list[list[int]], preserving: Preserver, tolerance: float
+) -> Findings:
     def findings(times: int) -> Findings:
         runs = [_run(module, lambda r=r: take(r), len(r), preserving, times) for r in (sum(parts, []), *parts)]  # type: ignore[misc]
         return _compare(runs, list(map(len, parts)), tolerance)
@@ -224,6 +280,26 @@ def _examining(module: nn.Module, device: torch.device, batchnorm: bool) -> Iter
         yield watch
 
 # %% ../../nbs/api/parallel/20_row_mixing.ipynb #07cca059
+def _attempt(
+    module: nn.Module, take: Take, preserving: Preserver, tolerance: float, parts: list[list[int]], autocast: bool
+) -> Findings | None:
+    "None if the module fails on these `parts`."
+    try:
+        with nullcontext() if autocast else torch.autocast(preserving.device.type, enabled=False):
+            return _examine(module, take, parts, preserving, 5e-2 if autocast else tolerance)
+    except Exception as error:
+        if is_agreed(error) or isinstance(error, torch.OutOfMemoryError):
+            raise
+        return None
+
+
+def hooks_gradients(module: nn.Module) -> bool:
+    "Whether a layer's code names `register_hook` or `retain_grad`. The runs have no gradients, and would not show it."
+    kinds = {kind for layer in module.modules() if not is_torchs(layer) for kind in type(layer).__mro__}
+    codes = [getattr(vars(kind).get("forward"), "__code__", None) for kind in kinds]
+    return any({"register_hook", "retain_grad"} & set(code.co_names) for code in codes if code)
+
+
 def examine(module: nn.Module, take: Take, rows: int, device: torch.device, batchnorm: bool = False) -> Findings | None:
     """Run `module` on some of `rows` rows, at least two, and leave no trace. None if it fails on so few.
 
@@ -231,24 +307,16 @@ def examine(module: nn.Module, take: Take, rows: int, device: torch.device, batc
     """
     five = [i * min(rows, 5) // 5 for i in range(5)]
     weights = [_rounding(p.dtype) for p in module.parameters() if p.is_floating_point()]
-    attempts = [([five[:3], five[3:]], False), ([five[:3], five[3:]], True)]
+    casts = [False, True] if torch.is_autocast_enabled(device.type) else [False]
     with _examining(module, device, batchnorm) as watch:
-        preserving = Preserver(device, module)
-        for parts, autocast in attempts:
-            if autocast and not torch.is_autocast_enabled(device.type):
-                continue
-            try:
-                with nullcontext() if autocast else torch.autocast(device.type, enabled=False):
-                    found = _examine(module, take, parts, preserving, 5e-2 if autocast else max(weights, default=0))
-            except torch.OutOfMemoryError:
-                if len(parts[0]) == 1:
-                    raise
-                attempts.append(([[0], [1]], torch.is_autocast_enabled(device.type)))
-            except Exception as error:
-                if is_agreed(error):
-                    raise
-            else:
-                if watch.renormalises:
-                    renormalising.add(module)
-                return Findings(mixes=True) if watch.needs_all_rows else found
-    return None
+        attempt = partial(_attempt, module, take, Preserver(device, module), max(weights, default=0))
+        fits = True
+        try:
+            found = next(filter(None, (attempt([five[:3], five[3:]], autocast) for autocast in casts)), None)
+        except torch.OutOfMemoryError:
+            fits = False
+        if not fits:  # not in the handler, whose traceback holds the memory
+            found = attempt([[0], [1]], casts[-1])
+    if watch.renormalises:
+        renormalising.add(module)
+    return Findings(mixes=True) if found and (watch.needs_all_rows or len(watch.chunked) > 2) else found

@@ -16,6 +16,7 @@ from fastai.text.models.core import SentenceEncoder
 from torch import Tensor, nn
 
 from ..comm.collectives import World
+from ..comm.reflection import forward_of
 from ..comm.tensors import plain
 from .overrides import overriding
 from .row_mixing import is_examining
@@ -23,7 +24,7 @@ from .view import sliced_view
 
 # %% ../../nbs/api/parallel/22_sentence_encoder.ipynb #f25bba9d
 def is_sentence_encoder(layer: nn.Module) -> bool:
-    return type(layer).forward is SentenceEncoder.forward
+    return forward_of(layer) is SentenceEncoder.forward
 
 
 def _rows_to_run(world: World, padding: Tensor, bptt: int) -> list[int]:

@@ -14,11 +14,12 @@ from collections import OrderedDict
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import cache, partial
-from typing import Any, NamedTuple
-from weakref import WeakKeyDictionary, WeakSet, ref
+from typing import Any, NamedTuple, cast
+from weakref import WeakSet, ref
 
 import torch
 from torch import Tensor
+from torch._functorch.pyfunctorch import temporarily_clear_interpreter_stack
 from torch.autograd.graph import get_gradient_edge
 from torch.utils.hooks import RemovableHandle
 
@@ -132,7 +133,8 @@ class SliceStore:
             raise RuntimeError(_LOST)
         started, self.wanted = time.perf_counter(), (service, share.key)
         try:
-            self.world.request(SLICES, f"asking for {self.wanted}")
+            with temporarily_clear_interpreter_stack():  # as inside `torch.func.grad`
+                self.world.request(SLICES, f"asking for {self.wanted}")
         finally:
             self.wanted = None
         if service == "gather" and share.whole is None:
@@ -198,18 +200,18 @@ class SliceStore:
         self.held, self.step = {}, 0
 
 # %% ../../nbs/api/parallel/12_slices.ipynb #abccc60d
-_stores: WeakKeyDictionary[World, SliceStore] = WeakKeyDictionary()
+_stores: WeakSet[SliceStore] = WeakSet()
 
 
 def store_of(world: World) -> SliceStore:
     "One serves all the learners of a job."
-    if world not in _stores:
-        _stores[world] = SliceStore(world)
-    return _stores[world]
+    if world.holder is None:
+        _stores.add(SliceStore(world))
+    return cast(SliceStore, world.holder)
 
 
 def _leave_to_the_parent() -> None:
-    for store in _stores.values():
+    for store in _stores:
         store.held, store.view = {}, None
 
 
@@ -223,11 +225,12 @@ class Slice(Sliced):
     _share: Share
 
     @classmethod
+    @torch._disable_dynamo
     def __torch_function__(cls, func: Callable, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:
         return _call(func, args, kwargs or {})
 
     @classmethod
-    def __torch_dispatch__(cls, op: Any, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:
+    def __torch_dispatch__(cls, op: Any, _: Any, args: tuple = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         def values(t: Slice) -> Tensor:
             view = t._share.store.view
             return plain(t._share.rows() if view and view.is_on_slice else t._share.gathered()).detach()
@@ -280,7 +283,8 @@ def new_slice(share: Share) -> Tensor:
     own, rows = share.own, plain(share.own)
     kind = _class_for(Tensor if isinstance(own, torch.nn.Parameter) else type(own))
     shape = share.split.whole_shape(rows)
-    t = Join.apply(rows, share.split, lambda: Tensor._make_wrapper_subclass(kind, shape, dtype=rows.dtype, device=rows.device))  # fmt: skip
+    without_memory = partial(Tensor._make_wrapper_subclass, kind, shape, dtype=rows.dtype, device=rows.device)
+    t = Join.apply(rows, share.split, without_memory)
     t._share, t.__dict__ = share, own.__dict__
     if share.base:
         share.base.views.append(ref(share))

@@ -27,7 +27,7 @@ from ..comm.tensors import like, of_type, plain, tensors_in
 from .layers import Layers
 from .outlines import has_axes, opaque_kind
 from .overrides import overriding
-from .row_mixing import Findings, RowAxis, examine, is_recurrent, values_in
+from .row_mixing import Findings, RowAxis, examine, hooks_gradients, is_recurrent, values_in
 from .slices import Share, Slice, new_slice, stored, wholes
 from .transitions import Split, gather
 from .view import GlobalView, Mode, Urgency, in_an_autograd_function
@@ -44,7 +44,7 @@ class Rows(NamedTuple):
 
 
 def _entries_each(counts: tuple[int, ...], rows: tuple[int, ...]) -> int:
-    each = counts[0] // rows[0] if rows and min(rows) else 0
+    each = counts[0] // rows[0] if rows and all(rows) else 0
     return each if counts == tuple(each * n for n in rows) else 0
 
 
@@ -74,7 +74,9 @@ def find_rows(view: GlobalView, arguments: tuple[tuple, dict]) -> Rows | None:
     if not min(counts) or (not (shares or opaque or lists) and any(len(t) not in (1, *cuts) for t in tensors)):
         return None
     divided = {path: split for path, part in parts.items() if (split := _split_of(view, part, cuts))}
-    form = tuple((path, divided[path].axis if path in divided else None, _form_of(part)) for path, part in parts.items())
+    form = tuple(
+        (path, divided[path].axis if path in divided else None, _form_of(part)) for path, part in parts.items()
+    )
     is_regular = all(share.joins and _entries_each(share.split.counts, counts) for share in shares)
     return Rows(counts, cuts, divided, form, is_regular and not opaque)
 
@@ -115,15 +117,17 @@ def _take(own: Any, splits: dict[tuple, Split], n: int, rows: list[int]) -> Any:
     return map_parts(take, own, lambda path, _: path in splits)
 
 # %% ../../nbs/api/parallel/30_split_calls.ipynb #21015481
-def _switches(layer: nn.Module) -> list[Any]:
-    values = vars(layer).values()
-    return [v if v is None or type(v) is str else bool(v) for v in values if type(v) in (bool, int, float, str, type(None))]
+def _switches(layer: nn.Module) -> tuple:
+    "The attributes on which a forward may branch. Of a number, only whether it is 0."
+    values = [value for value in vars(layer).values() if type(value) in (bool, int, float, str, type(None))]
+    return tuple(value if value is None or type(value) is str else bool(value) for value in values)
 
 
 def structure_of(module: nn.Module, number_of_the_pass: int) -> int:
     layers = list(module.modules())
     custom = [_switches(layer) for layer in layers if not type(layer).__module__.startswith("torch.nn.")]
-    return hash((*((id(layer), layer.training) for layer in layers), *map(tuple, custom), custom and number_of_the_pass or 0))
+    modes = [(id(layer), layer.training) for layer in layers]
+    return hash((*modes, *custom, number_of_the_pass if custom else 0))
 
 
 OPEN, UNEXAMINED = "open", "unexamined"
@@ -234,7 +238,7 @@ class SplitCalls:
             doing = f"calling {type(module).__name__} on {rows.counts, rows.form, lazy, rows.can_be_examined}"
             is_hooked = bool(inner) and any(True for _ in module.children())
             votes = view.poll(doing, Urgency.CALL, is_hooked, key not in verdicts)
-        if not votes:
+        if not (votes and rows):
             return None, OPEN
         if any(votes[0]) and rows.can_be_examined and not is_per_rank(module):
             return rows, OPEN
@@ -250,6 +254,8 @@ class SplitCalls:
         view, world = self.view, self.world
         if not rows.can_be_examined or is_per_rank(module):
             return UNEXAMINED
+        if hooks_gradients(module):
+            return OPEN
         self.layers.take_on({type(module).__name__: module})
         with torch.no_grad():
             own, n = view.own_part(arguments, rows.cuts), rows.counts[world.rank]
@@ -266,7 +272,7 @@ class SplitCalls:
         if found is None:  # a recurrent layer may insist on the number of rows that it was built for
             return UNEXAMINED if any(map(is_recurrent, module.modules())) else OPEN
         is_irregular = any(not axis.each for axis in found.left.values())
-        is_apart = not (found.mixes or found.leaves_summary or is_irregular)
+        is_apart = not (found.mixes or found.leaves_summary or found.may_branch or is_irregular)
         return found if is_apart and (not found.summaries or view.loss_weight) else OPEN
 
     def _split(self, module: nn.Module, forward: Callable, arguments: tuple, rows: Rows, verdict: Verdict) -> Any:
@@ -311,13 +317,17 @@ class _Results:
                 raise ValueError(self._surprise(part))
         for part in parts.values():
             raise ValueError(self._surprise(part))
-        for number, ((layer, name, *path), axis) in enumerate(found.left.items() if with_attributes else (), len(found.outputs)):
-            attributes = vars(self.module.get_submodule(layer))
+        if with_attributes:
+            self._show_attributes()
+        return box[0]
+
+    def _show_attributes(self) -> None:
+        for number, (path, axis) in enumerate(self.found.left.items(), len(self.found.outputs)):
+            attributes, name = vars(self.module.get_submodule(path[0])), path[1]
             held = [attributes.get(name)]
             for part in values_in(held, attribute=True):
-                if part.path == tuple(path) and isinstance(part.value, Tensor) and self._replace(part, axis, number):
+                if part.path == path[2:] and isinstance(part.value, Tensor) and self._replace(part, axis, number):
                     attributes[name] = held[0]
-        return box[0]
 
     def _replace(self, part: Part, axis: RowAxis, number: int) -> bool:
         "Put a slice in the place of `part`, unless it is not as the check has seen it."

@@ -123,7 +123,7 @@ def sum_over_ranks(own: Tensor, world: World, label: str) -> Tensor:
 # %% ../../nbs/api/parallel/10_transitions.ipynb #ef8ce959
 def whole_sum(world: World, total: Tensor, count: float | Tensor | None, like: Tensor) -> Tensor:
     "The sum of the ranks' `total`, over that of their `count` if there is one. It has the type of `like`."
-    values = plain(total).double().flatten()
+    values = plain(total).flatten().to(torch.float64 if total.is_floating_point() else torch.int64)
     if count is None:
         summed = Sum.apply(values, world, "a sum over rows")
     else:

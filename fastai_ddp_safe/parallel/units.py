@@ -16,7 +16,7 @@ import torch
 from torch import Tensor, nn
 
 from ..comm.probing import storage_of
-from ..comm.reflection import slots
+from ..comm.reflection import forward_of, slots
 from ..comm.tensors import of_type, plain
 from .blocks import outermost, repeated_blocks
 from .second_run import map_leaves, tensor_leaves
@@ -33,7 +33,7 @@ def find_units(model: nn.Module, wanted: Callable[[Tensor], bool]) -> dict[str, 
     blocks = set(repeated_blocks(model).values())
 
     def is_unit(module: nn.Module) -> bool:
-        is_layer = type(module).forward is not nn.Module.forward and bool(list(module.parameters(recurse=False)))
+        is_layer = forward_of(module) is not nn.Module.forward and bool(list(module.parameters(recurse=False)))
         return module in blocks or (is_layer and blocks.isdisjoint(module.modules()))
 
     homes, places = defaultdict[nn.Module, set](set), Places()
@@ -201,7 +201,9 @@ class Unit:
 
     def run(self, forward: Callable, args: tuple, kwargs: dict) -> tuple[Any, list[Tensor], Tensor]:
         "The output, the tensors whose gradients gather this unit, and one more of those that holds nothing."
-        given = {id(t): t for t in tensor_leaves((args, kwargs)) if t.requires_grad and not isinstance(t, (Shard, Slice))}
+        given = {
+            id(t): t for t in tensor_leaves((args, kwargs)) if t.requires_grad and not isinstance(t, (Shard, Slice))
+        }
         given, results = given if torch.is_grad_enabled() else {}, []
 
         def inside(padded: list[Tensor], inputs: Sequence[Tensor]) -> list[Tensor]:
@@ -233,6 +235,8 @@ class Unit:
             self.calls[torch.is_grad_enabled()] += 1
         shared = [t for t in tensor_leaves(output) if id(storage_of(stored(t))) in memory]
         output = _swapped(output, {id(t): t.clone() for t in shared})
-        bases = [base for t in map(stored, tensor_leaves(output)) if t.requires_grad and (base := _view_base(t)).grad_fn]
+        bases = [
+            base for t in map(stored, tensor_leaves(output)) if t.requires_grad and (base := _view_base(t)).grad_fn
+        ]
         token = torch.zeros(0, device=self.engine.exchange.world.device, requires_grad=True).clone()
         return output, bases, token

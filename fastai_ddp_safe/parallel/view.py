@@ -35,6 +35,8 @@ from .transitions import Split, broadcast, cut, whole_mean
 
 # %% ../../nbs/api/parallel/18_view.ipynb #012cac9e
 class Mode(Enum):
+    "What the code that is running has: tensors that stand for the batch, this rank's rows, or all rows."
+
     SCRIPT, SLICE, WHOLE = range(3)
 
 
@@ -151,7 +153,7 @@ class GlobalView:
 
     def apply(self, name: str, func: Callable, args: tuple, kwargs: dict) -> Any:
         "An operator's result from each rank's own rows, or `NotImplemented` if it needs whole tensors."
-        if self.mode is not Mode.SCRIPT or in_an_autograd_function():
+        if self.mode is not Mode.SCRIPT or in_an_autograd_function() or torch._C._are_functorch_transforms_active():
             return NotImplemented
         return _apply(self, name, func, args, kwargs)
 
@@ -251,7 +253,9 @@ def _has_rows(rule: Rule, place: int | str) -> bool:
 
 
 def _plan(name: str, args: tuple, kwargs: dict) -> tuple[Call, Rule, list[Share]] | None:
-    given = [(place, t) for place, arg in (*enumerate(args), *kwargs.items()) for t in tensors_in(arg)]
+    given: list[tuple[Any, Any]] = [
+        (place, t) for place, arg in (*enumerate(args), *kwargs.items()) for t in tensors_in(arg)
+    ]
     if not (lazy := [t for _, t in given if _is_lazy(t)]):
         return None
     first = lazy[0]._share
@@ -276,11 +280,13 @@ def _own_arguments(call: Call, rule: Rule) -> tuple[list, dict]:
     return map_parts(own, (call.args, call.kwargs))
 
 
-def _changes_nothing(call: Call, func: Callable, own: Tensor) -> bool:
+def _cast(call: Call, func: Callable, own: Tensor) -> tuple[bool, bool]:
+    "Whether the call is a cast that changes nothing, and whether it is one to another device."
     if call.name not in CASTS or "memory_format" in call.kwargs or tensors_in(call.args[1:]):
-        return False
+        return False, False
     nothing = torch.empty(0, dtype=own.dtype, device=own.device)
-    return func(nothing, *call.args[1:], **call.kwargs) is nothing
+    result = func(nothing, *call.args[1:], **call.kwargs)
+    return result is nothing, getattr(result, "device", own.device) != own.device
 
 
 def _replay(func: Callable, args: tuple, kwargs: dict, result: int, with_grad: bool, whole: Tensor) -> Tensor:
@@ -317,8 +323,11 @@ def _apply(view: GlobalView, name: str, func: Callable, args: tuple, kwargs: dic
         if (plan := _plan(name, args, kwargs)) is None:
             return NotImplemented
         call, rule, shares = plan
-        if _changes_nothing(call, func, shares[0].own):
+        changes_nothing, moves = _cast(call, func, shares[0].own)
+        if changes_nothing:
             return args[0]
+        if moves and shares[0].own.requires_grad:  # each device's backward has a thread, and theirs would race
+            return NotImplemented
         is_masked = rule.counts == FROM_THE_MASK
         if rule.is_view or not (view.needs_vote or is_masked):
             break

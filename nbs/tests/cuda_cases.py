@@ -182,16 +182,46 @@ def cpu_beside_gpus():
 
 @case
 def random_streams():
-    "Each rank draws its own noise on the GPU. After the context, all go on from rank 0's."
+    "On the GPU, the script draws the same noise on all ranks, and `per_rank` code its own."
 
     def draws():
+        from fastai_ddp_safe.all import per_rank
+
         seen = []
-        noting = Callback(after_pred=lambda cb: seen.append(float(torch.rand(1, device=cb.x.device))))
-        fit(toy_learner(toy_dls(48), cbs=noting), 1, **on_first_gpu())
-        return seen[0], float(torch.rand(1, device="cuda:0"))
+
+        def note(cb):
+            seen.append(float(torch.rand(1, device=cb.x.device)))
+
+        cbs = [Callback(after_pred=note), per_rank(Callback(after_loss=note))]
+        fit(toy_learner(toy_dls(48), cbs=cbs), 1, **on_first_gpu())
+        return seen[0::2], seen[1], float(torch.rand(1, device="cuda:0"))
 
     first, second = (outcome.value for outcome in run_ranks(draws))
-    assert first[0] != second[0] and first[1] == second[1], (first, second)
+    assert first[0] == second[0] and first[1] != second[1] and first[2] == second[2], (first, second)
+
+
+@case
+def global_view():
+    "Callbacks see the whole batch on the GPU: small and large tensors, kept ones, and copies on the host."
+
+    def train():
+        kept = []
+
+        def centre(cb):
+            cb.learn.xb = (cb.x - cb.x.mean(0),)
+
+        def add_terms(cb):
+            wide = cb.pred.repeat(1, 3000)
+            cb.learn.loss_grad = cb.loss_grad + (cb.pred @ cb.pred.T).mean() / 10 + features[-1].square().mean()
+            kept.append((cb.y, cb.pred.detach().cpu(), wide.argmax(0).sum().item()))
+
+        features, model = [], nn.Sequential(nn.Linear(6, 9000), nn.Tanh(), nn.Linear(9000, 3))
+        model[1].register_forward_hook(lambda _, __, output: features.append(output))
+        cb = Callback(before_batch=centre, after_loss=add_terms)
+        learn = toy_learner(toy_dls(22).to("cuda:0"), model, lr=1e-4, opt_func=SGD, cbs=cb)
+        return fit(learn, 1, **on_first_gpu()), [(y.cpu(), pred, n) for y, pred, n in kept]
+
+    same_as_one_process(train, (1, 2))
 
 
 @case

@@ -41,8 +41,15 @@ def storage(t):
         return t.untyped_storage() if is_dense else None
 
 
+def is_slice(value):
+    "Whether `value` stands for a whole batch. It has no memory, and passes each call on to this rank's rows."
+    return hasattr(type(value), "_share")
+
+
 def known_home(t):
     "The device of `t`, or None while that is open."
+    if is_slice(t) and hasattr(t, "_share"):
+        return known_home(t._share.own)
     if (held := storage(t)) is not None:
         return homes.get(held, HOST)
     with torch._C.DisableTorchFunction():
@@ -108,7 +115,9 @@ def _outermost(original, replacement):
 
     @wraps(original)
     def call(*args, **kwargs):
-        return original(*args, **kwargs) if getattr(_call, "device", None) else replacement(original, *args, **kwargs)
+        if getattr(_call, "device", None) or any(map(is_slice, args)):
+            return original(*args, **kwargs)
+        return replacement(original, *args, **kwargs)
 
     return call
 
@@ -135,6 +144,10 @@ def _to(original, t, *args, device=None, **kwargs):
     return _made_on(device, lambda: original(t, device=HOST if device.type == "cuda" else device, **kwargs), t)
 
 
+def _wrapper(original, *args, device, **kwargs):
+    return original(*args, device=HOST, **kwargs)
+
+
 def _deepcopy(original, t, memo):
     return _made_on(home(t), lambda: original(t, memo))
 
@@ -144,6 +157,7 @@ def separate_cpus(operators=Operators):
     "Attributes are replaced, since a `TorchFunctionMode` is off during the backward and in other threads."
     replacements = [(torch, name, _make) for name in _MAKERS] + [(Tensor, name, _make) for name in _NEW]
     replacements += [(Tensor, "to", _to), (Tensor, "__deepcopy__", _deepcopy)]
+    replacements += [(Tensor, "_make_wrapper_subclass", _wrapper)]
     with ExitStack() as undo:
         for owner, name, replacement in replacements:
             undo.enter_context(patch.object(owner, name, _outermost(getattr(owner, name), replacement)))
