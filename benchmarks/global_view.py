@@ -131,7 +131,7 @@ def detector(_):
         return ((pred[:, None, :4] - boxes.as_subclass(torch.Tensor)).abs() * (labels > 0)[..., None]).mean()
 
     learn = learner(classifier(), with_boxes, loss, loader=dict(before_batch=bb_pad))
-    learn.dls.train.n_inp = learn.dls.n_inp = 1
+    learn.dls.n_inp = 1
     return learn
 
 
