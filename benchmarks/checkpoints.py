@@ -1,10 +1,11 @@
 """What checkpoints cost, with a model of 100M parameters and Adam.
 
-    python benchmarks/checkpoints.py [stall] [memory] [disk]
+    python benchmarks/checkpoints.py [stall] [memory] [disk] [growth]
 
 stall   How long training stands still for a checkpoint, beside a plain `torch.save` of the same state. One process.
 memory  Each of two ranks' peak resident memory (Linux): with no checkpoints, in a first run, and in a resumed one.
 disk    The folder's size after two fits of a small adapter on a frozen model.
+growth  Whether the cost grows with the fits in a folder, the epochs of a fit, or faster than a model's layers.
 
 Files go to the system's temporary folder, and the figures to `results/checkpoints.json`.
 """
@@ -21,6 +22,8 @@ import threading
 import time
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import suppress
+from functools import partial
+from itertools import pairwise
 from pathlib import Path
 
 import torch
@@ -61,12 +64,14 @@ class Gaps(Callback):
 
     def __init__(self):
         self.logs[id(self)] = []
+        for event in set(Callback._methods) - {"after_fit"}:  # code there would bring one more write
+            setattr(self, event, partial(self.note, event))
 
     @property
     def log(self):
         return self.logs[id(self)]
 
-    def __call__(self, event):
+    def note(self, event):
         self.log.append((event, time.perf_counter()))
 
     def between(self, first, second):
@@ -77,7 +82,7 @@ def stall(folder):
     "One fit has a checkpoint every 5 steps, two have one at the end of each epoch of 5, and one has none."
     learn, by_step = learner(steps=21), rank0_only(Gaps())
     with learn.safe_distrib_ctx(checkpoint_dir=folder, checkpoint_every=5), learn.no_logging(), suppress(EOFError):
-        by_step("called")
+        by_step.note("called")
         learn.fit(1, cbs=[by_step, stop_at(20), rank0_only(Callback(after_pred=let_the_write_end))])
     saves = plain_saves(learn, folder)
     by_epoch = fit_by_epoch(Path(folder, "epochs"))
@@ -91,7 +96,7 @@ def stall(folder):
         epoch=[took - usual for took in between_epochs(by_epoch)],
         epoch_with_callback=[took - usual for took in between_epochs(with_callback)],
         start_of_fit=by_step.between("called", "before_fit") + by_epoch.between("called", "before_fit"),
-        end_of_fit=by_epoch.between("after_fit", "returned"),
+        end_of_fit=by_epoch.between("after_epoch", "returned"),
     )
     kinds = "step", "epoch", "epoch_with_callback"
     ratios = {kind: statistics.median(seconds[kind]) / statistics.median(saves) for kind in kinds}
@@ -111,9 +116,9 @@ def plain_saves(learn, folder):
 def fit_by_epoch(folder, *cbs):
     learn, gaps = learner(steps=5), rank0_only(Gaps())
     with learn.safe_distrib_ctx(checkpoint_dir=folder), learn.no_logging():
-        gaps("called")
+        gaps.note("called")
         learn.fit(5, cbs=[gaps, rank0_only(Callback(after_pred=let_the_write_end)), *cbs])
-        gaps("returned")
+        gaps.note("returned")
     return gaps
 
 
@@ -168,12 +173,44 @@ def disk(folder):
     return dict(folder_mb=size, model_mb=weights_mb(learn), adapter_mb=adapter, ratio=size / weights_mb(learn))
 
 
+def small_learner(layers=1):
+    set_seed(0)
+    torch.set_num_threads(1)
+    model = nn.Sequential(nn.Linear(8, 8).requires_grad_(False), *(nn.Linear(8, 8) for _ in range(layers)))
+    rows = [(x, x) for x in torch.randn(40, 8)]
+    dls = DataLoaders.from_dsets(rows, rows[:ROWS], bs=ROWS, num_workers=0, device="cpu")
+    learn = Learner(dls, model, loss_func=nn.MSELoss(), lr=1e-5)
+    return learn.remove_cb(learn.progress)
+
+
+def stamps_of(learn, folder, event, *epochs):
+    "When the fits were called, and each time that `event` came."
+    Gaps.logs["stamps"] = [time.perf_counter()]
+    stamp = Callback(**{event: lambda _: Gaps.logs["stamps"].append(time.perf_counter())})
+    with learn.safe_distrib_ctx(checkpoint_dir=folder), learn.no_logging():
+        for n in epochs:
+            learn.fit(n, cbs=stamp)
+    return [end - start for start, end in pairwise(Gaps.logs["stamps"])]
+
+
+def growth(folder):
+    "Medians of ten, after a first that pays for imports."
+    fits = stamps_of(small_learner(), f"{folder}/fits", "before_fit", *[1] * 101)[2:]
+    epochs = stamps_of(small_learner(), f"{folder}/epochs", "before_epoch", 801)[2:]
+    starts = {n: stamps_of(small_learner(n), f"{folder}/{n}", "before_fit", 1)[0] for n in (300, 3000)}
+    first_and_last = {
+        name: [statistics.median(seconds[:10]), statistics.median(seconds[-10:])]
+        for name, seconds in dict(fits=fits, epochs=epochs).items()
+    }
+    return first_and_last | dict(start_by_layers=starts)
+
+
 def new_processes(count):
     return ProcessPoolExecutor(count, multiprocessing.get_context("fork"))
 
 
 if __name__ == "__main__":
-    parts = {part.__name__: part for part in (stall, memory, disk)}
+    parts = {part.__name__: part for part in (stall, memory, disk, growth)}
     if unknown := set(sys.argv[1:]) - set(parts):
         sys.exit(f"There is no part {unknown.pop()}.\n\n{__doc__}")
     for name in sys.argv[1:] or parts:

@@ -27,6 +27,8 @@ from torch.distributed.elastic.rendezvous import RendezvousError
 from torch.distributed.launcher.api import elastic_launch
 
 from .checkpoint.listing import list_checkpoints
+from .checkpoint.loading import copy_checkpoint
+from .cluster.watchdog import GRACE
 from .diagnostics.doctor import doctor
 from .launch.safe_launch import hash_seed, process_count, reserved_port
 
@@ -64,7 +66,7 @@ class _Stopped(SignalException):
     "The job has stopped on request, and is not to be restarted."
 
     def __init__(self, code: int):
-        super().__init__("stopped by SIGUSR1", signal.SIGTERM)
+        super().__init__("stopped by a signal", signal.SIGTERM)
         self.code = code
 
 
@@ -76,17 +78,24 @@ class _Ranks:
     "The children of this process, less those that it had before, such as the `tee` of a batch script."
 
     def __init__(self) -> None:
-        self.others = psutil.Process().children()
+        self.others, self.is_stopping = psutil.Process().children(), False
 
     def __iter__(self) -> Iterator[psutil.Process]:
         return (child for child in psutil.Process().children() if child not in self.others)
 
     def checkpoint_and_stop(self, number: int, frame: FrameType | None) -> None:
         signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+        is_impatient, self.is_stopping = self.is_stopping and number == signal.SIGINT, True
         for rank in (ranks := list(self)):
             with suppress(psutil.NoSuchProcess):
                 rank.send_signal(number)
+        if is_impatient:
+            for rank in psutil.wait_procs(ranks, GRACE)[1]:
+                rank.kill()
+            raise _Stopped(128 + number)
         codes = {rank.wait() or 0 for rank in ranks}
+        if number != signal.SIGUSR1:
+            raise _Stopped(128 + number)
         if not codes or -number in codes:
             print(f"fastai_ddp_safe: {_UNSAVED}", file=sys.stderr)
             raise _Stopped(1)
@@ -118,7 +127,9 @@ def run(options: argparse.Namespace, port: int, arguments: Sequence[str]) -> int
     config, program, words = torchrun.config_from_args(_torchrun_arguments(options, port, arguments))
     if options.log_dir or options.quiet:
         config.logs_specs, config.log_line_prefix_template = _Logs(options.log_dir, options.quiet), "[rank ${rank}] "
-    signal.signal(signal.SIGUSR1, (ranks := _Ranks()).checkpoint_and_stop)
+    ranks, config.signals_to_handle = _Ranks(), "SIGHUP,SIGQUIT"
+    for number in (signal.SIGUSR1, signal.SIGTERM, signal.SIGINT):
+        signal.signal(number, ranks.checkpoint_and_stop)
     if options.max_restarts and hasattr(os, "waitid"):
         signal.signal(signal.SIGCHLD, ranks.stop_if_saved)
     try:
@@ -158,6 +169,9 @@ def _parser() -> argparse.ArgumentParser:
     runner.add_argument("arguments", nargs="*", default=[], help="passed to the script as they are")
     listing = commands.add_parser("checkpoints", help="list the checkpoints in a folder")
     listing.add_argument("folder", help="a `checkpoint_dir`: a path or an fsspec URL")
+    keeping = commands.add_parser("keep", help="copy a checkpoint to one file that needs no other")
+    keeping.add_argument("source", help="a checkpoint, or a folder of which the newest is taken")
+    keeping.add_argument("target", help="the new file")
     commands.add_parser("doctor", help="check this machine, and train a tiny model against one process")
     return parser
 
@@ -183,11 +197,18 @@ def _check(options: argparse.Namespace) -> None:
 
 # %% ../nbs/api/cli.ipynb #cffd3bf3
 def main(argv: Sequence[str] | None = None) -> int:
-    ours, theirs = split_at_script(sys.argv[1:] if argv is None else argv)
+    argv = sys.argv[1:] if argv is None else argv
+    ours, theirs = split_at_script(argv) if "run" in argv[:1] else (argv, [])
     parser = _parser()
     options = parser.parse_args(ours)
     if options.command == "checkpoints":
         return list_checkpoints(options.folder)
+    if options.command == "keep":
+        try:
+            copy_checkpoint(options.source, options.target)
+        except (OSError, ValueError, ImportError) as error:
+            parser.exit(1, f"fastai-ddp: {error}\n")
+        return 0
     if options.command == "doctor":
         return doctor()
     try:

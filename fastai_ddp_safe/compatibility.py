@@ -46,6 +46,7 @@ PATCHES = [
     Reliance("fastai.data.load:DataLoader.__init__", "notes that a `bs` made in a fit is global", "23_scripts"),
     Reliance("fasttransform:Transform.setup", "notes what a transform has learned", "50_edits"),
     Reliance("torch:Tensor.as_subclass", "would make a plain tensor of a slice, with no values", "71_global_view"),
+    Reliance("sys:exit", "notes the exit code, since only a run that ends well is over", "55_finished_runs"),
     Reliance("fastai.tabular.data:TabularDataLoaders.from_df", "takes its columns from a `set`", "23_scripts"),
 ]
 
@@ -157,9 +158,8 @@ TORCH = [
     Reliance("torch:ops.aten._standard_gamma", "a draw that is turned off", "71_global_view"),
     Reliance("torch:ops.aten._sample_dirichlet", "the same", "71_global_view"),
     Reliance("torch:_C._functions.AccumulateGrad", "a leaf's node, known by its name", "40_counts"),
-    Reliance("torch:_C._storage_Use_Count", "whether a tensor's memory has another view", "52_lost_work"),
-    Reliance("torch:UntypedStorage._cdata", "the argument of that", "52_lost_work"),
-    Reliance("torch._guards:CompileContext.try_get", "whether the compiler is looking at a tensor", "52_lost_work"),
+    Reliance("threading:_register_atexit", "marks a run as over while threads can start", "55_finished_runs"),
+    Reliance(f"{_MODULE}._modules", "a layer's children, among its attributes", "56_state_by_default", _new),
     Reliance("torch:Tensor._is_view", "autograd treats views apart", "10_founding"),
     Reliance("torch:Tensor._version", "shows a change in place", "27_metrics"),
     Reliance("torch:ops.aten.add.Tensor._schema", "the names of an operator's arguments", "42_verify"),

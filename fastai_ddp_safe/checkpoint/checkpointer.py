@@ -11,20 +11,20 @@ from contextlib import suppress
 from typing import Any, Protocol
 
 from .catalog import Catalog
-from .changes import changes_between, summary
-from .evidence import tolerance_for
-from .identity import Identity, IdentityProbe, layer_fingerprint
+from .ending import is_over, reopen, set_run_aside, use_of
+from .identity import IdentityProbe, layer_fingerprint
 from .lock import hold_lock
-from .lookup import Comparison, Found, fetch_from_other_machines, look_up
-from .numbering import next_attempt, note_failure
+from .lookup import Comparison, Found, fetch_from_other_machines, first_attempt, look_up
+from .numbering import histories, next_attempt, note_failure, this_call
 from .rank_parts import refuse_private_folder
 from .resuming import Outline, Resume, log_finished_epochs, outline_of
 from .saving import Saver
 from .snapshots import FitPosition, RunState
+from .staging import background
 from .storage import Folder
 from .writer import Writer, put_back_best_models
 from ..cluster.announcements import warn_once
-from ..comm.callbacks import on_its_own, run_on_rank0
+from ..comm.callbacks import handler, is_users_code, on_its_own, run_on_rank0
 from ..comm.randomness import kept_random_state
 from ..data.global_batch import unwrapped
 
@@ -50,30 +50,20 @@ def _lock(root: Folder) -> None:
 
 # %% ../../nbs/api/checkpoint/60_checkpointer.ipynb #13ccc37a
 class FitRecord:
-    "Rank 0's account of a fit: its number, its identity, and how it left the learner. The methods make no exchange."
+    "Rank 0's account of a fit: its identity, its learner's folder and its number. The methods make no exchange."
 
     def __init__(self, probe: IdentityProbe, options: Settings):
-        _lock(root := options.checkpoint_dir)
+        root, is_edited = options.checkpoint_dir, options.if_changed != "refuse"
+        _lock(root)
+        if root.address not in histories and options.if_changed != "continue" and is_over(root):
+            set_run_aside(root)
         self.probe, self.ours = probe, probe.identity(starting=True)
-        self.attempt = next_attempt(probe.learn, root.address, self.ours, options.if_changed == "continue")
+        call = this_call(self.ours)
+        attempt = next_attempt(probe.learn, root.address, call, is_edited)
+        self.attempt = attempt or first_attempt(probe, root, self.ours, call, is_edited)
         if self.attempt.fit:
             self.ours.description.pop("model: loss")
             self.ours.description |= layer_fingerprint(probe.learn, first_fit=False)
-
-    def finished(self, now: Identity) -> None:
-        self.attempt.history.left = now
-        self.attempt.finish()
-
-    def skipped(self, ending: dict[str, Any] | None) -> None:
-        "`ending` is the identity with which the fit ended when it ran. It shows what is not restored."
-        history, now = self.attempt.history, self.probe.identity()
-        self.finished(now)
-        changes = list(changes_between(Identity(**ending), now, tolerance_for(self.probe.learn))) if ending else []
-        if lost := [change for change in changes if change.name not in now.description]:
-            history.unrestored |= {change.name for change in lost}
-            warn_once(
-                f"A callback changed the learner in a fit that is skipped, and that is not restored: {summary(lost)}"
-            )
 
     def failed(self) -> None:
         note_failure(self.probe.learn, self.attempt.address)
@@ -99,6 +89,9 @@ class Checkpointer:
         world, learn, options = self.world, self.learn, self.options
         if "non_native_mixed_precision" in vars(learn):
             raise ValueError("A checkpoint cannot hold the master weights of `to_non_native_fp16`. Use `to_fp16`.")
+        with suppress(OSError):  # a second Ctrl-C may have left a write in flight
+            background.wait()
+        use_of(options.checkpoint_dir).is_due = False
         with kept_random_state(world.device):
             getattr(learn.dls, "n_inp", None)  # its first use loads an item, which a resumed run would do later
         results = {"option: sync_bn": str(bool(options.sync_bn)), "option: loss_weight": str(bool(options.loss_weight))}
@@ -120,6 +113,7 @@ class Checkpointer:
         comparison = Comparison(record.probe, self.catalog, record.attempt, record.ours)
         self.found = found = look_up(comparison, options.if_changed, self.world.size, options.split_batches)
         record.attempt.accept(found.run)
+        reopen(options.checkpoint_dir)
         outline = outline_of(found.checkpoint) if found.checkpoint else None
         if outline and not found.is_start:
             at = outline.position
@@ -131,12 +125,12 @@ class Checkpointer:
         checkpoint, self.found.checkpoint = self.found.checkpoint or {}, None
         header = dict(run=self.found.run, identity=self.found.identity)
         self.saver = Saver(self.state, self.position, Writer(self.learn, self.catalog), header)
-        resume, self.is_open = Resume(self.state, outline, checkpoint) if outline else None, True
+        may_differ, self.is_open = self.options.if_changed == "continue", True
+        resume = Resume(self.state, outline, checkpoint, may_differ) if outline else None
         if resume and resume.position.finished:
             resume.skip_fit()
             self._put_back_best_models()
-            run_on_rank0(self.world, "ending a skipped fit", lambda: self.record.skipped(checkpoint.get("ending")))
-            self.is_open = False
+            self._finish()
         elif resume and is_start:
             resume.restore()
         else:
@@ -152,8 +146,11 @@ class Checkpointer:
         self.state.callbacks.begun = True
         self.state.callbacks.state_dict()  # refuse now what could not be saved later
         self.state.loop.keep_columns()
+        self.state.changed.note_setup()
         if resume := self.resume:
             resume.restore()
+            if resume.position.draw is None:
+                resume.check()
             self._put_back_best_models()
             self.position.steps, self.position.times = resume.position.steps, list(resume.position.times)
             log_finished_epochs(self.learn, self.position.times)
@@ -167,7 +164,7 @@ class Checkpointer:
 
     def drawn(self, draw: dict[str, Any], plan: int) -> None:
         position, resume, self.resume = self.position, self.resume, None
-        self.saver.drop_held()
+        self.saver.held = None
         position.epoch, position.draw, position.plan = self.learn.epoch, draw, plan
         position.new_loader = unwrapped(self.learn.dls.train) is not self.first_loader
         if resume:
@@ -179,7 +176,7 @@ class Checkpointer:
     def after_batch(self, done: int, stepped: bool, overdue: bool) -> None:
         every = self.options.checkpoint_every
         if self.world.rank == 0:
-            self.saver.writer.poll(stepped)
+            background.wait(block=False)
         if self.world.stopping or overdue or (stepped and every and self.position.steps % every == 0):
             self._save(batch=done)
 
@@ -195,20 +192,26 @@ class Checkpointer:
         recorder, position = vars(self.learn).get("recorder"), self.position
         position.times.append(str(recorder.log[-1]) if recorder and recorder.add_time else "")
         position.draw, position.new_loader = None, unwrapped(self.learn.dls.train) is not self.first_loader
-        self._save(epoch=self.learn.epoch + 1)
+        if self.learn.epoch + 1 < self.learn.n_epoch or self._may_end_slowly():
+            self._save(epoch=self.learn.epoch + 1)
+
+    def _may_end_slowly(self) -> bool:
+        "Whether the user's code comes between the last epoch and the final checkpoint. If not, one write will do."
+        has_code = any(is_users_code(handler(cb, "after_fit")) for cb in self.learn.cbs)
+        return any(self.world.vote("ending the last epoch", has_code)[0])
 
     def after_fit(self) -> None:
         self.resume = None
-        if self.world.rank == 0:
-            with on_its_own(self.world):
-                self.saver.header["ending"] = vars(ending := self.record.probe.identity())
         self.saver.save(epoch=self.learn.n_epoch, draw=None, finished=True)
         self._settle()
-        if self.world.rank == 0:
-            self.record.finished(ending)
-        self.is_open = False
+        self._finish()
         if self.world.stopping:
             self.stop()
+
+    def _finish(self) -> None:
+        self.is_open, use_of(self.options.checkpoint_dir).is_due = False, True
+        if self.world.rank == 0:
+            self.record.attempt.finish()
 
     def _save(self, **place: Any) -> None:
         self.saver.save(**place)
@@ -228,7 +231,8 @@ class Checkpointer:
         if not self.is_open:
             return
         try:
-            self.saver.flush()
+            if not self.world.progress.is_impatient:
+                self.saver.flush()
         except Exception as error:  # the failure that ended the fit comes first
             warn_once(str(error))
         if self.world.rank == 0:

@@ -8,33 +8,33 @@ __all__ = ['Sketch', 'sketch', 'are_close', 'tolerance_for', 'unnoticed', 'draws
 # %% ../../nbs/api/checkpoint/36_evidence.ipynb #3055e5fa
 import math
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from functools import lru_cache, partial
+from functools import lru_cache
 from typing import Any
 
 import torch
 import torch.nn.functional as F
+from fastai.callback.core import Callback
+from fastai.callback.fp16 import MixedPrecision
 from fastai.data.load import DataLoader
 from fastai.learner import Learner
 from fastai.torch_core import to_device
 from fastai.vision.augment import RandTransform
 from fastcore.basics import noop
-from torch import Tensor, nn
-from torch.overrides import TorchFunctionMode
+from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
-from .parts import loader_transforms, named_layers
-from .state import named_callbacks
+from .parts import loader_transforms
+from ..comm.callbacks import handler, is_users_code
 from ..comm.devices import call_placed
-from ..comm.messages import digest
 from ..comm.probing import is_all_zero, preserved, try_value, without_hooks, without_noise, without_tf32
-from ..comm.randomness import random_state, seed_streams
-from ..comm.reflection import learner_modules, named_tensors, slots
-from ..comm.tensors import of_type, plain, tensors_in
+from ..comm.randomness import random_state, reseed, seed_streams
+from ..comm.reflection import is_users_class, learner_modules, named_tensors, slots
+from ..comm.tensors import Sharded, plain, tensors_in
 from ..comm.votes import may_fail
 from ..data.global_batch import is_stream, unwrapped
-from ..parallel.extra_losses import ExtraLosses
+from ..data.sampling import item_generators
 
 # %% ../../nbs/api/checkpoint/36_evidence.ipynb #11604bc7
 _WIDTH, _SUMS = 251, 8
@@ -81,6 +81,10 @@ def tolerance_for(learn: Learner) -> float:
     return 5e-2 if any(p.element_size() < 4 and p.is_floating_point() for p in learn.model.parameters()) else 1e-3
 
 # %% ../../nbs/api/checkpoint/36_evidence.ipynb #5388d4d0
+def _generators(learn: Learner) -> list[Any]:
+    return [generator for dl in learn.dls.loaders for generator in item_generators(dl).values()]
+
+
 def _put_back(attributes: dict[str, Any], before: dict[str, Any]) -> None:
     attributes.update(before)
     for name in attributes.keys() - before.keys():
@@ -94,7 +98,8 @@ def unnoticed(learn: Learner, device: torch.device) -> Iterator[None]:
     with ExitStack() as undo:
         for holder in holders:
             undo.callback(_put_back, vars(holder), dict(vars(holder)))
-        undo.enter_context(preserved(device, learn.model, learn.loss_func, *loader_transforms(learn).values()))
+        transforms = loader_transforms(learn).values()
+        undo.enter_context(preserved(device, learn.model, learn.loss_func, *transforms, *_generators(learn)))
         undo.enter_context(without_hooks(*modules))
         undo.enter_context(warnings.catch_warnings())
         warnings.simplefilter("ignore")
@@ -137,42 +142,22 @@ def _fill_zeros(learn: Learner) -> None:
         if p.is_floating_point() and is_all_zero(p):
             try_value(p, _pattern(_WIDTH).to(p).repeat(p.numel() // _WIDTH + 1)[: p.numel()].view(p.shape) / 16)
 
-# %% ../../nbs/api/checkpoint/36_evidence.ipynb #8d607c76
-def _forward(learn: Learner, xb: tuple, found: dict[str, Sketch]) -> Any:
-    def note(name: str, layer: nn.Module, args: tuple, output: Any) -> None:
-        if (key := f"forward: the output of {name}") not in found:
-            found[key] = sketch(output)
-
-    with ExitStack() as hooks:
-        for name, layer in named_layers(learn).items():
-            if list(layer.parameters(recurse=False)) and not isinstance(layer, torch.jit.ScriptModule):
-                hooks.enter_context(layer.register_forward_hook(partial(note, name)))
-        pred = _run(learn, xb, training=False)
-    found["forward: the model's output"] = sketch(pred)
-    return pred
-
-
-def _run(learn: Learner, xb: tuple, training: bool) -> Any:
-    for layer in learn.model.train(training).modules():
-        if hasattr(layer, "running_mean"):  # statistics of a few rows would magnify any rounding
-            layer.eval()
-    getattr(learn.model, "reset", noop)()
+# %% ../../nbs/api/checkpoint/36_evidence.ipynb #33c2aa86
+def _output(learn: Learner, xb: tuple) -> Any:
+    getattr(learn.model.eval(), "reset", noop)()
     return learn.model(*tree_map_only(Tensor, Tensor.clone, xb))
 
-# %% ../../nbs/api/checkpoint/36_evidence.ipynb #56ce3603
-class _DropoutRates(TorchFunctionMode):
-    "Collects the rate of each dropout that is applied while it is active."
 
-    def __init__(self) -> None:
-        super().__init__()
-        self.rates: set[float] = set()
+def _gradient(learn: Learner, xb: tuple) -> Sketch:
+    params = [p for p in learn.model.parameters() if p.requires_grad]
+    if any(isinstance(p, Sharded) for p in params):
+        raise NotImplementedError
+    with torch.enable_grad():
+        outputs = [plain(t) for t in tensors_in(_output(learn, xb)) if t.requires_grad]
+        grads = torch.autograd.grad([t.float().square().mean() for t in outputs], params, allow_unused=True)
+    return sketch(torch.stack([plain(grad).float().norm() for grad in grads if grad is not None]).sqrt())
 
-    def __torch_function__(self, func: Any, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:
-        if "dropout" in getattr(func, "__name__", "") and (kwargs or {}).get("training"):
-            self.rates.add(float((kwargs or {}).get("p", 0)))
-        return func(*args, **(kwargs or {}))
-
-# %% ../../nbs/api/checkpoint/36_evidence.ipynb #9bf2216a
+# %% ../../nbs/api/checkpoint/36_evidence.ipynb #06bf42bb
 def _loss(learn: Learner, pred: Any, yb: tuple) -> Sketch:
     pred = tree_map_only(Tensor, lambda t: t.detach().requires_grad_(t.is_floating_point()), pred)
     with torch.enable_grad():
@@ -181,70 +166,46 @@ def _loss(learn: Learner, pred: Any, yb: tuple) -> Sketch:
         return sketch([loss, torch.autograd.grad(loss.sum(), leaves, allow_unused=True) if loss.requires_grad else ()])
 
 
-def _loss_constants(learn: Learner) -> dict[str, Sketch]:
-    held = [(path, v) for path, v, _ in slots(learn.loss_func) if isinstance(v, Tensor) and not v.requires_grad]
-    return {
-        f"loss: its {path[-1]!r} at {digest(path):x}": sketch(v) for path, v in held if not isinstance(v, nn.Parameter)
-    }
+def _may_change_the_batch(cb: Callback) -> bool:
+    "Whether `cb` runs before the loss, and any of its code names the batch or the prediction."
+    handlers = [handler(cb, "after_pred"), first if is_users_code(first := handler(cb, "before_batch")) else None]
+    methods = [method for kind in type(cb).__mro__ if is_users_class(kind) for method in vars(kind).values()]
+    codes = [getattr(getattr(f, "func", f), "__code__", None) for f in (*handlers, *methods)]
+    names = {name for code in filter(None, codes) for name in code.co_names}
+    return any(handlers) and not isinstance(cb, MixedPrecision) and bool(names & {"x", "y", "xb", "yb", "pred"})
 
-# %% ../../nbs/api/checkpoint/36_evidence.ipynb #7d1e4176
-def _loss_by_class(learn: Learner, pred: Any, yb: tuple, classes: Sequence[int]) -> Sketch:
-    if not classes or len(yb) != 1 or (y := yb[0]).ndim != 1 or y.is_floating_point():
-        return []
-    pred = pred[0] if isinstance(pred, (tuple, list)) else pred
-    rows = pred[torch.arange(len(classes), device=pred.device) % len(pred)]
-    return _loss(learn, rows, (of_type(plain(y).new_tensor(classes), y),))
-
-# %% ../../nbs/api/checkpoint/36_evidence.ipynb #997e7496
-def _losses(learn: Learner, xb: tuple, yb: tuple, pred: Any) -> Iterator[tuple[str, Sketch]]:
-    # A callback may hand the loss only the first output, as `RNNCallback` does
-    for given in (pred, *(pred[:1] if isinstance(pred, (tuple, list)) else ())):
-        with may_fail():
-            yield "loss: its value or its gradient", _loss(learn, given, yb)
-            break
-    vars(learn).update(xb=xb, yb=yb, pred=pred, training=True)
-    for name, cb in named_callbacks(learn):
-        if isinstance(cb, ExtraLosses):
-            losses = cb.fn(learn)
-            yield f"loss: {name}", sketch([losses] if isinstance(losses, Tensor) else list(losses))
-
-# %% ../../nbs/api/checkpoint/36_evidence.ipynb #9718d697
-def _compute(
-    learn: Learner, device: torch.device, rows: int, classes: Sequence[int], nudge: float
-) -> dict[str, Sketch]:
-    found, where = _loss_constants(learn), f"on {device.type}, torch {torch.__version__.split('+')[0]}"
+# %% ../../nbs/api/checkpoint/36_evidence.ipynb #4a0b266e
+def _compute(learn: Learner, device: torch.device, rows: int, nudge: float) -> dict[str, Sketch]:
+    hardware = torch.cuda.get_device_name(device) if device.type == "cuda" else "cpu"
+    where = f"on {hardware}, torch {torch.__version__.split('+')[0]}"
     loaders = dict(zip((f"training rows ({where})", "validation rows"), learn.dls.loaders))
     for tfm in loader_transforms(learn).values():
         if isinstance(tfm, RandTransform):
             tfm.p = 1.0  # or it might leave these rows alone
     batches = {name: (dl, b) for name, dl in loaders.items() if (b := _fixed_rows(dl, rows, device)) is not None}
-    found |= {f"inputs: the {name}": sketch(batch) for name, (_, batch) in batches.items()}
-    computed: dict[str, Sketch] = {}
+    found = {f"inputs: the {name}": sketch(batch) for name, (_, batch) in batches.items()}
+    suffix = "" if "validation rows" in batches else f" ({where})"
     with may_fail(), torch.no_grad(), without_noise():
         dl, batch = [*batches.values()][-1]
         n_inp = vars(learn.dls).get("n_inp") or getattr(dl, "n_inp", max(1, len(batch) - 1))
         xb = tree_map_only(Tensor, lambda t: t * (1 + nudge) if t.is_floating_point() else t, tuple(batch[:n_inp]))
         _fill_zeros(learn)
-        pred = _forward(learn, xb, computed)
+        found[f"forward: the model's output{suffix}"] = sketch(pred := _output(learn, xb))
         with may_fail():
-            computed.update(_losses(learn, xb, tuple(batch[n_inp:]), pred))
-        with may_fail():
-            computed["loss: its value for each class"] = _loss_by_class(learn, pred, tuple(batch[n_inp:]), classes)
-        with _DropoutRates() as dropout:
-            trained = _run(learn, xb, training=True)
-        computed["forward: its rates of dropout"] = [(str(sorted(dropout.rates)), [])]
-        computed[f"forward: the output in training ({where})"] = sketch(trained)
-    suffix = "" if "validation rows" in batches else f" ({where})"
-    return found | {name + suffix: value for name, value in computed.items()}
+            if not any(map(_may_change_the_batch, learn.cbs)):
+                found[f"loss: its value or its gradient{suffix}"] = _loss(learn, pred, tuple(batch[n_inp:]))
+        found[f"forward: its gradient{suffix}"] = _gradient(learn, xb)
+    return found
 
 # %% ../../nbs/api/checkpoint/36_evidence.ipynb #a1ad6e5c
-def gather_evidence(
-    learn: Learner, device: torch.device, batch_size: int, classes: Sequence[int] = ()
-) -> dict[str, Sketch]:
+def gather_evidence(learn: Learner, device: torch.device, batch_size: int) -> dict[str, Sketch]:
+    "One sketch each of the inputs, the output, the loss and the gradient."
     runs = []
     for nudge in (0, 3e-7):
         with unnoticed(learn, device):
-            runs.append(_compute(learn, device, min(_ROWS, batch_size), classes, nudge))
+            if nudge:
+                reseed(_generators(learn), 0)
+            runs.append(_compute(learn, device, min(_ROWS, batch_size), nudge))
     first, second = runs
     return {
         name: ours for name, ours in first.items() if are_close(ours, second.get(name, []), tolerance_for(learn) / 20)

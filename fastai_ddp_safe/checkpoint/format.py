@@ -26,7 +26,7 @@ from .storage import Folder
 from ..comm.tensors import mapped_empty
 
 # %% ../../nbs/api/checkpoint/52_format.ipynb #82432b5d
-FORMAT = 2
+FORMAT = 3
 
 
 class Damaged(ValueError):
@@ -116,13 +116,13 @@ def _from_format_1(old: dict[str, Any]) -> dict[str, Any]:
     ]
     header = dict(format=1, run="", written=None, identity=dict(description=old["facts"]), shards={})
     position = {key: old[key] for key in FitPosition().state_dict()}
-    return header | dict(metrics=last_metrics(recorder), position=position, shared=shared, ranks=ranks)
+    return header | dict(metrics=last_metrics(decode(recorder)), position=position, shared=shared, ranks=ranks)
 
 # %% ../../nbs/api/checkpoint/52_format.ipynb #0148d348
 def last_metrics(recorder: dict[str, Any]) -> dict[str, float]:
-    "From the encoded state of a `Recorder`."
-    names, rows = decode(recorder.get("metric_names", [])), decode(recorder.get("values", [])[-1:])
-    last = zip(names[1:], rows[0] if rows else ())
+    "From the attributes of a `Recorder`."
+    names, rows = recorder.get("metric_names", []), recorder.get("values", [])
+    last = zip(names[1:], rows[-1] if rows else ())
     return {str(name): float(value) for name, value in last if isinstance(value, (int, float, np.number))}
 
 # %% ../../nbs/api/checkpoint/52_format.ipynb #113d6e62

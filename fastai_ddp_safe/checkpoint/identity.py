@@ -26,12 +26,10 @@ from torch.nn.modules.module import register_module_parameter_registration_hook
 
 from .encoding import encode, substitute
 from .evidence import Sketch, draws_to_load, gather_evidence, sketch
-from .labels import classes_of, label_evidence
 from .parts import Transforms, learned_attributes, loader_transforms, named_layers
-from .state import named_callbacks
 from ..cluster.environment import job_size
 from ..cluster.seeds import DEFAULT_SEED, chosen_seed
-from ..comm.callbacks import fastai_bases, handler, is_rank0_only, is_users_code
+from ..comm.callbacks import fastai_bases, is_rank0_only
 from ..comm.messages import digest
 from ..comm.reflection import all_tensors, learner_modules
 from ..comm.tensors import cpu_copy
@@ -118,18 +116,6 @@ def _training_callbacks(learn: Learner) -> dict[str, Callback]:
             found[name + "'" * sum(other.rstrip("'") == name for other in found)] = cb
     return found
 
-# %% ../../nbs/api/checkpoint/40_identity.ipynb #33436fdd
-def _users_callbacks(learn: Learner) -> dict[str, int]:
-    found = {}
-    for name, cb in named_callbacks(learn):
-        handlers = [code for event in Callback._methods if is_users_code(code := handler(cb, event))]
-        if handlers and not is_rank0_only(cb) and not isinstance(cb, ExtraLosses):
-            codes = [getattr(f, "__code__", None) for f in handlers]
-            found[name] = digest(
-                _settings(cb), [(c.co_code, c.co_names, [*map(_text, c.co_consts)]) for c in codes if c]
-            )
-    return found
-
 # %% ../../nbs/api/checkpoint/40_identity.ipynb #cd3f251c
 def _chosen_seed() -> int | None:
     "The seed of the set-up, which may be the import's default."
@@ -153,8 +139,8 @@ def _circumstances(learn: Learner, device: torch.device, bs: int) -> str:
 
 
 def weight_sketches(learn: Learner) -> dict[str, Sketch]:
-    tensors = all_tensors(learner_modules(learn))
-    # The buffers of a loss are its settings, and count as evidence
+    "Those of a teacher or of a loss network too."
+    tensors = all_tensors(learner_modules(learn, callbacks=True))
     return {name: sketch(t) for name, t in tensors.items() if name.startswith("model.") or isinstance(t, nn.Parameter)}
 
 # %% ../../nbs/api/checkpoint/40_identity.ipynb #180571b6
@@ -166,7 +152,6 @@ class Identity:
     options: dict[str, str] | None = None  # the same; None in format 1, which has nothing below either
     settings: dict[str, str] = field(default_factory=dict)  # those that both have are compared
     evidence: dict[str, Sketch] = field(default_factory=dict)  # the same, within a tolerance
-    users_callbacks: dict[str, int] = field(default_factory=dict)
     weights: dict[str, Sketch] = field(default_factory=dict)
     learned: dict[str, Any] = field(default_factory=dict)  # by the transforms, with which the evidence was taken
     seed: int | None = None
@@ -186,10 +171,10 @@ class IdentityProbe:
     factor: int
 
     def evidence(self) -> dict[str, Sketch]:
-        return gather_evidence(self.learn, self.device, self.bs * self.factor, classes_of(self.learn))
+        return gather_evidence(self.learn, self.device, self.bs * self.factor)
 
     def identity(self, starting: bool = False) -> Identity:
-        "Unless the fit is `starting`, it has the hyper-parameters that the schedule has left, and no labels."
+        "Unless the fit is `starting`, it has the hyper-parameters that the schedule has left."
         learn, tfms, cbs = self.learn, loader_transforms(self.learn), _training_callbacks(self.learn)
         description = (
             model_fingerprint(learn) | data_fingerprint(learn, is_stream) | schedule_fingerprint(learn, starting)
@@ -199,8 +184,7 @@ class IdentityProbe:
             description,
             self.options | optimizer_fingerprint(learn) | {f"callback: {name}": "one" for name in cbs},
             _named_settings(cbs, tfms) | _other_settings(learn),
-            (label_evidence(learn, self.device) if starting else {}) | self.evidence(),
-            _users_callbacks(learn),
+            self.evidence(),
             weight_sketches(learn),
             substitute(encode(Transforms(learn).learned(), placed=True), cpu_copy),
             _chosen_seed(),

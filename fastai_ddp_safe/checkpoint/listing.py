@@ -69,7 +69,7 @@ def _rows(root: Folder, folder: Folder) -> Iterator[dict[str, Any]]:
 def _folders(root: Folder) -> Iterator[Folder]:
     yield root
     for name in sorted(root.entries(), key=lambda name: (len(name), name)):
-        if name.startswith(("learner-", "replaced-")):
+        if name.startswith(("learner-", "replaced-", "finished-")):
             yield from _folders(root / name)
 
 # %% ../../nbs/api/checkpoint/80_listing.ipynb #3112f43b

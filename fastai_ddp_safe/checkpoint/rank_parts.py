@@ -67,7 +67,7 @@ def take_part(world: World, snapshot: dict[str, Any]) -> Part:
     numbers, weights = set[int](), snapshot["shared"]["weights"] if snapshot else dict(tensors={}, frozen=[])
     substitute(snapshot, lambda found: numbers.add(_number(found)), "sharded")
     names = {_number(t): name for name, t in weights["tensors"].items() if _number(t)}
-    frozen = {_number(weights["tensors"][name]) for name in weights["frozen"]} - {0}
+    frozen = {_number(weights["tensors"][name]) for name in weights["frozen"] if name in weights["tensors"]} - {0}
     token, wanted, names, frozen = world.broadcast("naming the rows", (secrets.token_hex(6), [*numbers], names, frozen))
     rows = {rows.number: rows.local for rows in exchange_of(world).find(wanted)}
     return Part(token, world.rank, world.size, rows, names, frozen)

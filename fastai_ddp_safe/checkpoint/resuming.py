@@ -14,13 +14,12 @@ from fastai.callback.progress import CSVLogger
 from fastai.learner import Learner
 from fastcore.foundation import L
 
+from .changed_state import path_name
 from .encoding import decode
 from .parts import running_callbacks
-from .saving import unsaved_attributes
 from .snapshots import FitPosition, RunState
-from .state import named_callbacks
 from ..cluster.announcements import announce
-from ..comm.reflection import learner_modules
+from ..comm.reflection import all_tensors, learner_modules
 
 # %% ../../nbs/api/checkpoint/58_resuming.ipynb #afaa6615
 def log_finished_epochs(learn: Learner, times: list[str]) -> None:
@@ -30,17 +29,6 @@ def log_finished_epochs(learn: Learner, times: list[str]) -> None:
     if recorder and not any(isinstance(cb, CSVLogger) and cb.append for cb in learn.cbs):
         for epoch, (values, took) in enumerate(zip(recorder.values, times)):
             learn.logger(L(epoch) + values + ([took] if recorder.add_time else []))
-
-# %% ../../nbs/api/checkpoint/58_resuming.ipynb #8729b67d
-def _warn_of_unsaved(learn: Learner, saved: dict[str, int], saved_modules: Collection[str]) -> None:
-    now, running = unsaved_attributes(learn), dict(named_callbacks(learn))
-    lost = [name for name in saved if name.partition(".")[0] in running and now.get(name) != saved[name]]
-    lost = [f"{name.split()[0]}.{name.partition('.')[2]}" for name in lost]
-    # A module that a callback makes in a later epoch is not there to be filled
-    modules = tuple(f"{prefix}." for prefix in learner_modules(learn, callbacks=True))
-    lost += {".".join(name.split(".")[:2]) for name in saved_modules if not name.startswith(modules)}
-    for name in lost:
-        announce(f"{name} is not restored. Give {name.partition('.')[0]} a `state_dict` and a `load_state_dict`.")
 
 # %% ../../nbs/api/checkpoint/58_resuming.ipynb #5e97e2c9
 class Outline(NamedTuple):
@@ -61,8 +49,8 @@ def outline_of(checkpoint: dict[str, Any]) -> Outline:
 class Resume:
     "A checkpoint on its way into the learner. Drop it once its epoch has begun, which frees rank 0's copy."
 
-    def __init__(self, state: RunState, outline: Outline, checkpoint: dict[str, Any]):
-        self.state, self.outline, self.checkpoint = state, outline, checkpoint
+    def __init__(self, state: RunState, outline: Outline, checkpoint: dict[str, Any], may_differ: bool):
+        self.state, self.outline, self.checkpoint, self.may_differ = state, outline, checkpoint, may_differ
         self.world, self.learn, self.position = state.world, state.learn, outline.position
 
     def restore(self, but: Collection[str] = ()) -> None:
@@ -70,27 +58,49 @@ class Resume:
             self.state.restore(self.checkpoint, but)
 
     def skip_fit(self) -> None:
-        owners = {name.partition(".")[0] for name in self.outline.tensors}
-        running = running_callbacks(self.learn).items()
-        stateful = [cb for name, cb in running if name in self.outline.callbacks or cb.name in owners]
-        if not any(self.world.vote("skipping a fit", bool(stateful))[0]):
-            return self.restore()
-        self.restore(but=self.state.shared.keys() - {"loop"} | self.state.own.keys())
-        for event in ("before_fit", "after_fit"):
-            with self.world.alone():
-                for cb in sorted(stateful, key=lambda cb: cb.order):
-                    cb(event)
-            self.restore()
+        self.restore(but=["callbacks"])
+        owners = {name.partition(".")[0] for name in self._unplaced_weights()}
+        owners |= {path[0] for path in self.state.changed.unplaced} | set(self.outline.callbacks)
+        builders = [cb for name, cb in running_callbacks(self.learn).items() if owners & {name, cb.name}]
+        if any(self.world.vote("skipping a fit", bool(builders))[0]):
+            for event in ("before_fit", "after_fit"):
+                with self.world.alone():
+                    for cb in sorted(builders, key=lambda cb: cb.order):
+                        cb(event)
+                self.restore()
+                if event == "before_fit":
+                    self.check()
+        else:
+            self.check()
 
     def enter_epoch(self, plan: int, has_new_loader: bool) -> None:
         position, same_ranks = self.position, self.outline.ranks == self.world.size
         if position.new_loader and not has_new_loader:
             announce("A callback replaced the loaders in a finished epoch. To resume, set them in every epoch.")
         elif position.draw is not None and plan != position.plan and same_ranks:
-            announce("The loader has a random generator of its own, so the resumed epoch has another order.")
+            announce("The loader's order depends on something that is not saved, so the resumed epoch has another.")
         if position.draw is not None:
             self.restore(but=["training_loader"])
-        _warn_of_unsaved(self.learn, position.unsaved, self.outline.tensors)
+            self.check()
         if position.cancelled:
             self.learn.iter = position.batch - 1
             raise CancelTrainException
+
+    def _unplaced_weights(self) -> list[str]:
+        ours = all_tensors(learner_modules(self.learn, callbacks=True))
+        return [name for name in self.outline.tensors if name not in ours]
+
+    def check(self) -> None:
+        "After the last restore: refuse to go on without a part of the state, unless the user has asked for that."
+        for name in self.position.unsaved:
+            announce(f"{name.replace(' 1.', '.')} is not in the checkpoint, and is as the script has made it.")
+        unplaced = self.state.changed.unplaced
+        lost = [*self._unplaced_weights(), *map(path_name, sorted(unplaced, key=unplaced.__getitem__, reverse=True))]
+        if lost and self.may_differ:
+            announce(f"Continuing without the saved {lost[0]}, for which this run has no place.")
+        elif lost:
+            raise ValueError(
+                f"The checkpoint has {lost[0]}, for which this run has no place. It is left untouched. Make that "
+                'before the fit or in `before_fit`, or pass `if_changed="continue"` to go on without it, or choose '
+                "another `checkpoint_dir`."
+            )

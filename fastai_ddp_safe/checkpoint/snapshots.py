@@ -15,6 +15,7 @@ from fastai.learner import Learner
 from fastai.text.data import LMDataLoader
 from torch import Tensor
 
+from .changed_state import ChangedState
 from .encoding import decode, encode, substitute
 from fastai_ddp_safe.checkpoint.parts import (
     CallbackStates,
@@ -28,7 +29,6 @@ from fastai_ddp_safe.checkpoint.parts import (
     Weights,
 )
 from .state import LoopState
-from .write_watch import View
 from ..comm.collectives import World
 from ..comm.stateful import Stateful
 from ..comm.tensors import mapped_empty
@@ -48,7 +48,7 @@ class FitPosition:
     plan: int = 0  # a digest of the order
     cancelled: bool = False  # a callback has cancelled the epoch's other batches
     new_loader: bool = False  # a callback has replaced the training loader
-    unsaved: dict[str, int] = field(default_factory=dict)  # digests of what callbacks hold and do not save
+    unsaved: Collection[str] = ()  # what has changed, and cannot be restored
 
     def state_dict(self) -> dict[str, Any]:
         return dict(vars(self))
@@ -112,6 +112,23 @@ def _from_rank0(world: World, state: Any) -> Any:
         world.broadcast("restoring a checkpoint", substitute(state, announce_tensor)), pass_tensor, "follows"
     )
 
+# %% ../../nbs/api/checkpoint/34_snapshots.ipynb #a016c62f
+def _divided(world: World, entries: dict[tuple, dict[str, Any]]) -> tuple[dict, dict]:
+    "The entries to store for all ranks, and those for this rank alone."
+    first = world.broadcast("comparing attributes", {path: entry.get("digest") for path, entry in entries.items()})
+    if world.rank == 0:
+        return entries, {}
+    own = {
+        path: entry for path, entry in entries.items() if first.get(path) is None or entry.get("digest") != first[path]
+    }
+    return {}, dict.fromkeys(first.keys() - entries.keys()) | own
+
+# %% ../../nbs/api/checkpoint/34_snapshots.ipynb #96a3c0f1
+def _is_of_this_run(entry: dict[str, Any], is_resized: bool) -> bool:
+    value = entry["value"]
+    is_text = isinstance(value, str) or (isinstance(value, dict) and value.get("__type__") == "path")
+    return bool(entry.get("is_from_setup")) and (is_text or (is_resized and isinstance(value, (int, float))))
+
 # %% ../../nbs/api/checkpoint/34_snapshots.ipynb #83ee3814
 _PLACED_BY_THE_PART = ("weights", "optimizer", "strategy", "hidden")
 
@@ -125,7 +142,7 @@ class RunState:
 
     def __init__(self, world: World, learn: Learner, strategy: Stateful):
         self.world, self.learn, device = world, learn, world.device
-        self.loop, self.callbacks, self.strategy = LoopState(learn), CallbackStates(learn), StrategyState(strategy)
+        self.loop, self.callbacks, self.changed = LoopState(learn), CallbackStates(learn), ChangedState(learn)
         self.shared: dict[str, Stateful] = dict(
             weights=Weights(learn),
             optimizer=OptimizerState(learn, device),
@@ -137,35 +154,45 @@ class RunState:
         self.own: dict[str, Stateful] = dict(
             extra=ExtraState(learn),
             hidden=HiddenState(learn, device),
-            strategy=self.strategy,
+            strategy=StrategyState(strategy),
             callbacks=self.callbacks,
             random=RandomStreams(learn, device),
         )
 
-    def capture(self, unchanged: Collection[View] = ()) -> dict[str, Any]:
-        "Rank 0's tensors in it are the live ones. What is `unchanged` since the last capture is not read again."
-        self.strategy.zero.intersection_update(unchanged)
+    def capture(self) -> dict[str, Any]:
+        "The snapshot. Rank 0's tensors in it are the live ones."
         shared = {name: part.state_dict() for name, part in self.shared.items()}
-        own = _encoded({name: part.state_dict() for name, part in self.own.items()})
-        ranks = self.world.gather("taking a checkpoint", own)
+        own = {name: part.state_dict() for name, part in self.own.items()}
+        shared["attributes"], own["attributes"] = _divided(self.world, self.changed.state_dict())
+        ranks = self.world.gather("taking a checkpoint", _encoded(own))
         return dict(shared=_encoded(shared), ranks=ranks) if ranks else {}
 
     def restore(self, snapshot: dict[str, Any], but: Collection[str] = ()) -> None:
+        "Give every rank its state, less the parts that `but` names."
         world = self.world
         names = world.broadcast("naming the parts", [name for name in snapshot.get("shared", ()) if name not in but])
+        own = world.scatter("restoring each rank", self._own_states(snapshot) if snapshot else [])
+        own = own if world.rank else substitute(own, Tensor.clone)
+
+        def shared(name: str) -> Any:
+            return decode(_from_rank0(world, snapshot["shared"][name] if snapshot else None), world.device)
+
+        if "attributes" in names:
+            entries = shared("attributes") | decode(own["attributes"], world.device)
+            self.changed.load_state_dict({path: entry for path, entry in entries.items() if entry})
         if "optimizer" in names:
             self.learn.opt.clear_state()  # makes room for the one that comes
         for name in (name for name in self.shared if name in names):
-            self._load(self.shared[name], _from_rank0(world, snapshot["shared"][name] if snapshot else None))
-        own = world.scatter("restoring each rank", self._own_states(snapshot) if snapshot else [])
+            self.shared[name].load_state_dict(shared(name))
         for name in (name for name in self.own if name in own and name not in but):
-            self._load(self.own[name], own[name] if world.rank else substitute(own[name], Tensor.clone))
-
-    def _load(self, part: Stateful, encoded: Any) -> None:
-        part.load_state_dict(decode(encoded, self.world.device))
+            self.own[name].load_state_dict(decode(own[name], world.device))
 
     def _own_states(self, snapshot: dict[str, Any]) -> list[dict[str, Any]]:
-        if len(saved := snapshot["ranks"]) == self.world.size:
-            return saved
-        runs_on = snapshot["position"]["draw"] is not None and isinstance(self.learn.dls.train, LMDataLoader)
-        return _for_other_ranks(saved, self.world.size, int(self.learn.dls.train.bs) if runs_on else None)
+        saved, position, dl = snapshot["ranks"], snapshot["position"], self.learn.dls.train
+        is_resized = len(saved) != self.world.size
+        if is_resized:
+            runs_on = position["draw"] is not None and isinstance(dl, LMDataLoader)
+            saved = _for_other_ranks(saved, self.world.size, int(dl.bs) if runs_on else None)
+        entries = {} if position["finished"] else snapshot["shared"].get("attributes", {})
+        left_out = dict.fromkeys(path for path, entry in entries.items() if _is_of_this_run(entry, is_resized))
+        return [own | dict(attributes=own.get("attributes", {}) | left_out) for own in saved]

@@ -7,15 +7,19 @@ __all__ = ['named_callbacks', 'loop_state', 'set_loop_state', 'LoopState']
 
 # %% ../../nbs/api/checkpoint/30_state.ipynb #aef4015c
 import math
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
+from operator import is_
 from typing import Any
 
+import torch
 from fastai.callback.core import Callback
 from fastai.learner import AvgSmoothLoss, Learner
 from fastcore.foundation import L
+from torch import Tensor
 
 from .encoding import decode, encodable, encode
 from ..comm.callbacks import fastai_bases
+from ..comm.tensors import plain
 from ..parallel.replicas import hyper_values, set_hyper_values
 
 # %% ../../nbs/api/checkpoint/30_state.ipynb #385c4ba3
@@ -42,16 +46,18 @@ def named_callbacks(learn: Learner) -> Iterator[tuple[str, Callback]]:
         yield f"{name} {seen.count(name)}", cb
 
 
-def _history(cb: Callback) -> dict[str, Any]:
+def _history(cb: Callback, but: Collection[str] = ()) -> dict[str, Any]:
     names = [name for base in sorted(fastai_bases(cb)) for name in _HISTORY.get(base, ()) if name in vars(cb)]
-    return {name: vars(v) if isinstance(v := vars(cb)[name], AvgSmoothLoss) else v for name in names}
+    values = {name: vars(cb)[name] for name in names if name not in but}
+    return {name: vars(value) if isinstance(value, AvgSmoothLoss) else value for name, value in values.items()}
 
 # %% ../../nbs/api/checkpoint/30_state.ipynb #cf2dd746
-def loop_state(learn: Learner) -> dict[str, Any]:
+def loop_state(learn: Learner, but: Collection[str] = ()) -> dict[str, Any]:
+    "Encoded, and without the recorder's lists that `but` names."
     scaler, trains_metrics = vars(learn).get("scaler"), getattr(vars(learn).get("recorder"), "train_metrics", False)
     state = dict(
         counters={name: vars(learn)[name] for name in _COUNTERS if name in vars(learn)},
-        callbacks={name: history for name, cb in named_callbacks(learn) if (history := _history(cb))},
+        callbacks={name: history for name, cb in named_callbacks(learn) if (history := _history(cb, but))},
         hypers=hyper_values(learn),
         scaler=scaler.state_dict() if scaler else None,
         metrics=[encodable(vars(metric)) for metric in learn.metrics if trains_metrics],
@@ -99,12 +105,24 @@ class LoopState:
     def __init__(self, learn: Learner):
         self.learn = learn
         self.columns: list[str] = []
+        self.losses: list[Tensor] = []  # the recorder's, as last seen
+        self.stacked = torch.empty(0, device="cpu")  # the same, so that a long fit need not join them anew each time
 
     def keep_columns(self) -> None:
         self.columns = list(getattr(vars(self.learn).get("recorder"), "metric_names", ()))
 
     def state_dict(self) -> dict[str, Any]:
-        return loop_state(self.learn)
+        losses = getattr(vars(self.learn).get("recorder"), "__dict__", {}).get("losses")
+        if not losses or not isinstance(losses[-1], Tensor):
+            return loop_state(self.learn)
+        known = len(self.losses) if len(losses) >= len(self.losses) and all(map(is_, self.losses, losses)) else 0
+        new = [plain(loss).detach().cpu().view(1) for loss in losses[known:]]
+        self.losses, self.stacked = list(losses), torch.cat([self.stacked[:known], *new])
+        state = loop_state(self.learn, but=["losses"])
+        state["callbacks"][f"{type(self.learn.recorder).__name__} 1"]["losses"] = dict(
+            __type__="scalars", value=self.stacked
+        )
+        return state
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         set_loop_state(self.learn, state)

@@ -21,6 +21,7 @@ from urllib.parse import quote, unquote
 import fsspec
 
 from .atomic_files import atomic_file
+from dataclasses import field
 
 # %% ../../nbs/api/checkpoint/50_storage.ipynb #dc65c785
 _USER = re.compile(r"(?<=://)(?:[^/@:]*:(?:(?!://).)*|[^/]*)@")
@@ -61,7 +62,7 @@ def _as_os_error(secrets: tuple[str, ...], but: Any = ()) -> Iterator[None]:
 class Folder:
     "Where checkpoints are kept. A file in it is whole or absent, and neither its `str` nor its errors show a secret."
 
-    fs: Any  # fsspec's file system, or None on this machine
+    fs: Any = field(compare=False)  # fsspec's file system, or None on this machine
     path: str
     address: str  # the same for any spelling of the folder
     secrets: tuple[str, ...] = ()
@@ -91,6 +92,12 @@ class Folder:
                 found = [info for info in fs.ls(self.path, detail=True) if info["name"].rstrip("/") != self.path]
                 return dict(sorted((posixpath.basename(info["name"].rstrip("/")), info) for info in found))
         return {}
+
+    def names(self) -> list[str]:
+        "Those of its `entries`. On this machine that takes no look at any file."
+        if self.fs is None and os.path.isdir(self.path):
+            return sorted(os.listdir(self.path))
+        return list(self.entries())
 
     def make(self) -> None:
         with self._driver() as fs:
@@ -136,6 +143,14 @@ class Folder:
     def move(self, name: str, target: "Folder") -> None:
         with self._driver() as fs:
             (fs.mv if self.fs else os.replace)((self / name).path, target.path)
+
+    def copy(self, name: str, other: "Folder") -> None:
+        "Give `other` the file too. No file is ever changed in place, so a link will do where one can be made."
+        if self.fs is None:
+            with suppress(OSError):
+                return os.link((self / name).path, (other / name).path)
+        with self.reading(name) as old, other.writing(name) as new:
+            shutil.copyfileobj(old, new, 2**24)
 
     def remove(self, name: str) -> None:
         with suppress(FileNotFoundError), self._driver() as fs:

@@ -23,8 +23,7 @@ from .catalog import Catalog
 from .lock import hold_lock
 from .parts import Weights
 from .rank_parts import Part, notes_on, tell, with_places, write_part
-from .staging import Staging
-from .threads import Background
+from .staging import background
 from ..comm.tensors import plain, tensors_in
 
 # %% ../../nbs/api/checkpoint/54_writer.ipynb #8540a138
@@ -70,31 +69,20 @@ def put_back_best_models(learn: Learner, catalog: Catalog) -> None:
 
 # %% ../../nbs/api/checkpoint/54_writer.ipynb #1defdd9c
 class Writer:
-    "Writes a fit's checkpoints. At most one write is in flight, and `staging` is left alone during it."
+    "Writes a fit's checkpoints, each in the background."
 
     def __init__(self, learn: Learner, catalog: Catalog):
         self.learn, self.catalog = learn, catalog
-        self.staging, self.background, self.is_prepared = Staging(), Background(), False
         self.never_finite = {name for name, is_nan in not_finite(Weights(learn).state_dict()).items() if not is_nan}
         self.copied: dict[str, tuple] = {}  # which version of each best model the folder has
 
-    def poll(self, stepped: bool) -> None:
-        "Raise a failed write. Once the optimizer has its state, use the idle thread to make room for a copy of it."
-        self.background.wait(block=False)
-        if stepped and not self.is_prepared and self.background.running is None:
-            self.is_prepared, opt = True, self.learn.opt
-            state = list(vars(opt).get("opt", opt).state.values())  # this rank's, which takes no exchange
-            tensors = tensors_in([Weights(self.learn).state_dict(), state])
-            self.background.start(partial(self.staging.reserve, [plain(t) for t in tensors]))
-
     def write(self, name: str, checkpoint: dict[str, Any]) -> None:
         "On rank 0; on another, `checkpoint` is its part alone."
-        self.staging.trim()
         if (part := checkpoint.get("part")) and part.rank:
-            return self.background.start(partial(self._write_part, part, name, "scaler" in vars(self.learn)))
+            return background.start(partial(self._write_part, part, name, "scaler" in vars(self.learn)))
         paths = {} if name.startswith("start-") else best_models(self.learn, self.catalog.fit)
         best = {copy: open(path, "rb") for copy, path in paths.items() if path.is_file()}
-        self.background.start(partial(self._write, name, checkpoint, best))
+        background.start(partial(self._write, name, checkpoint, best))
 
     def _write(self, name: str, checkpoint: dict[str, Any], best: dict[str, Any]) -> str | None:
         catalog, is_start = self.catalog, name.startswith("start-")

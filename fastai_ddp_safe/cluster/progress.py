@@ -39,6 +39,7 @@ class Progress:
     asking: bool = False  # for what the other ranks hold
     can_save: bool = False  # a signal to stop will be answered with a checkpoint
     signal: int = 0
+    is_impatient: bool = False  # a second Ctrl-C has come
     has_stopped: bool = False  # for a signal, of which the store still tells
     failure: str = ""  # what to report if the ranks cannot agree by `deadline`
     deadline: float = 0

@@ -65,6 +65,7 @@ class _Handlers:
         progress = self.progress
         if progress.signal == signal.SIGINT and time.monotonic() - self.interrupted < 0.5:
             return  # one key press may arrive both directly and through the launcher
+        progress.is_impatient = bool(progress.signal)
         if progress.signal or not (progress.fits or progress.voting):
             raise KeyboardInterrupt
         progress.signal, self.interrupted = number, time.monotonic()
@@ -79,7 +80,8 @@ class _Handlers:
 def deferred_signals(progress: Progress, checkpointing: bool, watched: bool) -> Iterator[None]:
     "Note signals in `progress`. `watched` says whether there is a watchdog."
     ours, handlers = _Handlers(progress, watched), {}
-    if watched and signal.getsignal(signal.SIGINT) is signal.default_int_handler:
+    progress.is_impatient = False
+    if (watched or checkpointing) and signal.getsignal(signal.SIGINT) is signal.default_int_handler:
         handlers[signal.SIGINT] = ours.interrupt
     if checkpointing or signal.getsignal(signal.SIGTERM) == signal.SIG_DFL:
         handlers[signal.SIGTERM] = ours.stop

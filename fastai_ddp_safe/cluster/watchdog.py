@@ -231,7 +231,7 @@ _SIGNAL_PATIENCE = 4  # longer than it takes to name a killed rank, after which 
 
 def _answer_signal(progress: Progress, since: float, main: int) -> float:
     "`since` is when the signal was first seen, or 0. Gives its next value."
-    if not progress.signal or (progress.signal != signal.SIGINT and (progress.can_save or progress.excuses)):
+    if not progress.signal or progress.can_save or (progress.signal != signal.SIGINT and progress.excuses):
         return 0
     if not since or time.monotonic() - since <= _SIGNAL_PATIENCE:
         return since or time.monotonic()

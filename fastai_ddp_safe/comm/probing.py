@@ -4,7 +4,7 @@
 
 # %% auto #0
 __all__ = ['without_noise', 'without_tf32', 'hook_tables', 'outside_hooks', 'without_hooks', 'written_by', 'storage_of',
-           'is_torchs', 'is_all_zero', 'try_value', 'Preserver', 'preserved']
+           'is_torchs', 'refill', 'is_all_zero', 'try_value', 'Preserver', 'preserved']
 
 # %% ../../nbs/api/comm/57_probing.ipynb #a9157404
 import pickle
@@ -12,7 +12,7 @@ import random
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
-from functools import cache, partial
+from functools import cache
 from types import CellType, FunctionType
 from typing import Any
 
@@ -22,7 +22,7 @@ from torch import Tensor, nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from .bounds import check_bounds
-from .randomness import kept_random_state
+from .randomness import generator_state, is_generator, kept_random_state, set_generator_state
 from .reflection import cell_values, forward_of, is_opaque, is_third_party, parts, replacing, walk
 from .tensors import Sharded, Sliced, plain, tensors_in
 
@@ -114,6 +114,8 @@ def _is_module(obj: Any) -> bool:
 @contextmanager
 def without_hooks(*modules: Any) -> Iterator[None]:
     silenced = [(table, key, table[key]) for table, key in outside_hooks(*modules)]
+    tables = [p._backward_hooks for layer in _layers(modules) for p in layer.parameters(recurse=False)]
+    silenced += [(table, key, hook) for table in filter(None, tables) for key, hook in table.items()]
     for table, key, _ in silenced:
         table[key] = lambda *_, **__: None  # in its place, since their order matters
     try:
@@ -155,17 +157,6 @@ class _CopyOnWrite(TorchDispatchMode):
             self.copies += [(t, t.to("cpu", copy=True)) for t in self.unwritten.pop(id(storage_of(written)), ())]
         return op(*args, **(kwargs or {}))
 
-# %% ../../nbs/api/comm/57_probing.ipynb #4faf34c1
-def _state_of(obj: Any) -> tuple[Callable[[], Any], Callable[[Any], Any]] | None:
-    "How to read and set the state of a random generator."
-    if not issubclass(type(obj), (torch.Generator, np.random.RandomState, np.random.Generator, random.Random)):
-        return None
-    if isinstance(obj, (torch.Generator, np.random.RandomState)):
-        return obj.get_state, obj.set_state
-    if isinstance(obj, np.random.Generator):
-        return partial(getattr, obj.bit_generator, "state"), partial(setattr, obj.bit_generator, "state")
-    return (obj.getstate, obj.setstate) if type(obj) is random.Random else None
-
 # %% ../../nbs/api/comm/57_probing.ipynb #47565bc7
 def _is_apart(obj: Any) -> bool:
     return _is_module(obj) or is_third_party(obj)
@@ -187,15 +178,17 @@ def _reach(roots: Iterable[Any]) -> list[Any]:
     named = [function.__globals__.get(name) for function in functions for name in function.__code__.co_names]
     closed_over += [value for value in named if type(value) in (list, dict, defaultdict)]
     found |= {id(part.value): part.value for part in walk(closed_over, 4, skip=_is_apart)}
-    generators = [v for obj in found.values() if is_third_party(obj) for _, v, _ in walk(obj, 1) if _state_of(v)]
+    generators = [v for obj in found.values() if is_third_party(obj) for _, v, _ in walk(obj, 1) if is_generator(v)]
     return [*found.values(), *cells, *generators]
 
 # %% ../../nbs/api/comm/57_probing.ipynb #11322f97
-def _refill(container: Any, items: Any) -> None:
+def refill(container: Any, items: Any) -> None:
     if isinstance(container, dict) and items:
         if list(container) != list(items):
             container.clear()
-        container.update({key: value for key, value in items.items() if container.get(key, items) is not value})
+        for key, value in items.items():
+            if container.get(key, items) is not value:
+                container[key] = value
     else:
         container.clear()
         (container.update if isinstance(container, (set, dict)) else container.extend)(items)
@@ -207,18 +200,18 @@ def _kept_containers(objects: list[Any]) -> Iterator[None]:
     mutable = [c for c in containers if isinstance(c, (dict, list, set, deque))]
     saved = [(c, () if not c else dict(c) if isinstance(c, dict) else list(c)) for c in mutable]
     arrays = [(a, a.copy()) for a in objects if type(a) is np.ndarray and a.flags.writeable and a.nbytes < 2**20]
-    states = [(access[1], access[0]()) for access in map(_state_of, objects) if access]
+    states = [(generator, generator_state(generator)) for generator in filter(is_generator, objects)]
     cells = [(cell, value) for cell in objects if isinstance(cell, CellType) for value in cell_values([cell])]
     try:
         yield
     finally:
-        for restore, state in states:
-            restore(state)
+        for generator, state in states:
+            set_generator_state(generator, state)
         for cell, value in cells:
             cell.cell_contents = value
         for container, items in saved:
             if container or items:
-                _refill(container, items)
+                refill(container, items)
         for array, values in arrays:
             array[...] = values
 
@@ -273,8 +266,8 @@ class Preserver:
 
     def generator_states(self) -> bytes:
         "Those of Python's and NumPy's streams, and of the generators that `roots` hold."
-        states = [access[0]() for access in map(_state_of, self.objects) if access]
-        states = [state.numpy() if isinstance(state, Tensor) else state for state in states]
+        own = map(generator_state, filter(is_generator, self.objects))
+        states = [state.numpy() if isinstance(state, Tensor) else state for state in own]
         return pickle.dumps([random.getstate(), np.random.get_state(), *states])
 
     @contextmanager

@@ -22,6 +22,7 @@ import torch.distributed as dist
 from ..cluster.debugging import rank_breakpoints
 from ..cluster.default_group import new_group_of_one
 from ..cluster.environment import is_launched, job_rank, job_size, join_job
+from ..cluster.exits import note_exit
 from ..cluster.rendezvous import meet
 from ..cluster.signals import deferred_signals
 from ..cluster.watchdog import GRACE, Watchdog, connecting
@@ -146,6 +147,8 @@ def default_backend(device: torch.device) -> str:
 
 # %% ../../nbs/api/comm/70_process_groups.ipynb #79b51cc4
 def _leave(world: World, error: BaseException | None) -> None:
+    if isinstance(error, SystemExit):
+        note_exit(error.code)
     if isinstance(error, SystemExit) and is_agreed(error):
         world.progress.has_stopped, world.progress.signal = True, 0
     if error is not None:

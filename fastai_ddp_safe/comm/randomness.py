@@ -4,12 +4,13 @@
 
 # %% auto #0
 __all__ = ['random_state', 'set_random_state', 'kept_random_state', 'seed_streams', 'adopt_rank0_streams', 'use_own_streams',
-           'own_streams', 'streams_digest', 'fresh_streams']
+           'own_streams', 'streams_digest', 'fresh_streams', 'is_generator', 'generator_state', 'set_generator_state',
+           'reseed']
 
 # %% ../../nbs/api/comm/40_randomness.ipynb #1d5c0a4d
 import random
 import secrets
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
 from zlib import crc32
@@ -118,3 +119,35 @@ def fresh_streams(names: Collection[str], device: torch.device, seed: int | None
         yield
     finally:
         replace(random_state(device), by=before)
+
+# %% ../../nbs/api/comm/40_randomness.ipynb #9d93d86c
+def is_generator(obj: Any) -> bool:
+    kind = type(obj)
+    return kind is random.Random or issubclass(kind, (torch.Generator, np.random.RandomState, np.random.Generator))
+
+
+def generator_state(generator: Any) -> Any:
+    if isinstance(generator, np.random.Generator):
+        return generator.bit_generator.state
+    return generator.getstate() if isinstance(generator, random.Random) else generator.get_state()
+
+
+def set_generator_state(generator: Any, state: Any) -> None:
+    if isinstance(generator, np.random.Generator):
+        generator.bit_generator.state = state
+    elif isinstance(generator, random.Random):
+        generator.setstate(state)
+    else:
+        generator.set_state(state)
+
+
+def reseed(generators: Iterable[Any], seed: int) -> None:
+    "Give each generator a stream of its own that follows from `seed`."
+    for number, generator in enumerate(generators):
+        own = digest(seed, number) % 2**32
+        if isinstance(generator, np.random.Generator):
+            generator.bit_generator.state = type(generator.bit_generator)(own).state
+        elif isinstance(generator, torch.Generator):
+            generator.manual_seed(own)
+        else:
+            generator.seed(own)

@@ -217,8 +217,8 @@ class _Tally(_BallotBox):
         if any(b.calls != ballots[0].calls for b in ballots):
             self.abort(reports[failed[0]] if failed else f"the ranks{self.progress.where()} {DIFFERENT_CALLS}")
         signals = {int(b.signal) for b in ballots} - {0}
-        if signals == {signal.SIGINT}:
-            self.progress.signal = 0
+        if signals == {signal.SIGINT} and (failed or not self.progress.can_save):
+            self.stopping = self.progress.signal = 0
             raise agreed(error if isinstance(error, KeyboardInterrupt) else KeyboardInterrupt())
         if error and len(failed) == self.size and len({b.subject for b in ballots}) == 1:
             raise agreed(error)
@@ -228,16 +228,16 @@ class _Tally(_BallotBox):
                 raise agreed(error)
             raise agreed(RankFailure(f"{reports[failed[0]].splitlines()[0]} {reports[failed[0]].splitlines()[-1]}"))
         if signals:
-            self.stopping = max(signals - {signal.SIGINT})
+            self.stopping = max(signals - {signal.SIGINT}, default=signal.SIGINT)
             if not self.progress.can_save:
                 self.stop("with no checkpoint to write")
 
     def stop(self, how: str) -> NoReturn:
-        "Exit on all ranks, with 128 plus the number of the signal that asked for it."
+        "Exit on all ranks, with 128 plus the number of the signal that asked for it. Ctrl-C raises as usual."
         number, self.stopping, self.progress.signal = self.stopping, 0, 0
         if self.rank == 0:
             print(f"\nfastai_ddp_safe: stopped by {signal.Signals(number).name}, {how}.", file=sys.stderr, flush=True)
-        raise agreed(SystemExit(128 + number))
+        raise agreed(KeyboardInterrupt() if number == signal.SIGINT else SystemExit(128 + number))
 
     def _raise_cancel(self, ballots: list[_Ballot]) -> NoReturn:
         places = [(b.values[0], -b.status) if b.status != _FINE else (float("inf"), 0) for b in ballots]

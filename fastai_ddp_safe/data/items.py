@@ -19,14 +19,14 @@ from torch.utils import data as torch_data
 
 from ..comm.checksums import checksums
 from ..comm.collectives import World
-from ..comm.probing import Preserver
+from ..comm.probing import Preserver, preserved
 from ..comm.randomness import seed_streams
 from ..comm.reflection import slots
 from ..comm.tensors import plain
 from .fingerprints import SET_ORDER, evenly_spaced
 from .global_batch import unwrapped
 from .loading import Fetcher
-from .sampling import Plan
+from .sampling import Plan, item_generators
 
 # %% ../../nbs/api/data/45_items.ipynb #51b5c37f
 Numbers = dict[tuple, Tensor]  # by the item's index and their place in it
@@ -94,7 +94,11 @@ def differing_item(world: World, dl: Any, plan: Plan) -> tuple[str, int] | None:
 
 # %% ../../nbs/api/data/45_items.ipynb #367c64d4
 def refuse_other_items(world: World, dl: Any, plan: Plan) -> None:
-    if world.size > 1 and (found := differing_item(world, dl, plan)):
+    if world.size == 1:
+        return
+    with preserved(torch.device("cpu"), *item_generators(dl).values()):
+        found = differing_item(world, dl, plan)
+    if found:
         raise RuntimeError(
             f"The ranks differ in their items: rank 0 and rank {found[1]} load other numbers for item {found[0]}. "
             f"Give every rank the same data, labels and transforms. {SET_ORDER}"

@@ -6,7 +6,7 @@
 __all__ = ['Job', 'Fetcher', 'BatchTransform', 'LocalBatch', 'load', 'load_slices', 'end_pass']
 
 # %% ../../nbs/api/data/40_loading.ipynb #9b7d9876
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import closing, nullcontext, suppress
 from copy import copy
 from itertools import takewhile
@@ -27,12 +27,13 @@ from ..comm.collectives import World
 from ..comm.devices import call_placed
 from ..comm.messages import digest, pack
 from ..comm.probing import preserved
-from ..comm.randomness import own_streams, seed_streams
+from ..comm.process_groups import active_world
+from ..comm.randomness import own_streams, reseed, seed_streams
 from ..comm.rows import count_rows, take_rows
 from .collation import Collation, check_collation, has_own_collation, may_pad
 from .global_batch import unwrapped
 from .padding import are_padded_apart, outline_of, padded_as_whole
-from .sampling import BatchRequest, keeps_workers
+from .sampling import BatchRequest, item_generators, keeps_workers
 
 # %% ../../nbs/api/data/40_loading.ipynb #7cb1211b
 class Job(NamedTuple):
@@ -48,8 +49,8 @@ class Job(NamedTuple):
 class Fetcher(torch_data.Dataset):
     "Does a `Job` with the loader's own methods, in this process or in a worker."
 
-    def __init__(self, dl: Any):
-        self.dl = dl
+    def __init__(self, dl: Any, generators: Iterable[Any] = ()):
+        self.dl, self.generators = dl, list(generators)
 
     def start_worker(self, worker: int) -> None:
         "Show the user's code the `get_worker_info` that it knows."
@@ -68,13 +69,14 @@ class Fetcher(torch_data.Dataset):
         return self.dl.do_batch if isinstance(self.dl, DataLoader) else self.dl.collate_fn
 
     def _unnoticed_items(self, indices: Sequence) -> list:
-        with preserved(torch.device("cpu"), vars(self.dl)):
+        with preserved(torch.device("cpu"), vars(self.dl), *item_generators(self.dl).values()):
             return self.items(indices)
 
     def __getitem__(self, job: Job) -> dict[str, Any]:
         dl = self.dl
         if torch_data.get_worker_info():
             seed_streams(job.seed, torch.device("cpu"))
+            reseed(self.generators, job.seed)  # or each worker would repeat the draws of the others, in each epoch
         items, collate = self.items(job.indices), self.collate
         rows = len(items) if isinstance(items, list) else len(job.indices)  # `__getitems__` may return a whole batch
         checks = job.checks_collation and rows and isinstance(items, list)
@@ -89,7 +91,8 @@ class Fetcher(torch_data.Dataset):
 # %% ../../nbs/api/data/40_loading.ipynb #d84c35a0
 def _runner(dl: Any, jobs: list[Job]) -> torch_data.DataLoader:
     "A torch loader that does `jobs` with the workers and pinning that `dl` asks for."
-    owner, fetcher = dl.fake_l if isinstance(dl, DataLoader) else dl, Fetcher(dl)
+    owner, world = dl.fake_l if isinstance(dl, DataLoader) else dl, active_world()
+    fetcher = Fetcher(dl, () if world and world.progress.validating else item_generators(dl).values())
     options = {name: getattr(owner, name) for name in ("num_workers", "pin_memory", "timeout")}
     if owner.num_workers:
         options |= dict(prefetch_factor=owner.prefetch_factor, worker_init_fn=fetcher.start_worker)

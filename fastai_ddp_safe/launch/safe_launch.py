@@ -8,6 +8,7 @@ __all__ = ['process_count', 'hash_seed', 'reserved_port', 'WorkerTraceback']
 # %% ../../nbs/api/launch/30_safe_launch.ipynb #5b190d00
 import codecs
 import gc
+import math
 import os
 import pickle
 import shutil
@@ -28,8 +29,10 @@ import torch
 from fastai.learner import Learner
 from fastcore.basics import patch
 
+from ..checkpoint.ending import use_of
 from ..checkpoint.lock import release_lock
 from ..cluster.environment import job_size
+from ..cluster.exits import ipython_shell
 from ..cluster.watchdog import GRACE
 from ..comm.devices import home_device, place_learner
 from .prompt import answer
@@ -74,11 +77,6 @@ _REPORT = "\nfastai_ddp_safe: "
 _SAVING_SECONDS = 30
 
 
-def _shell() -> Any:
-    "The IPython shell that this process runs, if any."
-    return sys.modules["IPython"].get_ipython() if "IPython" in sys.modules else None
-
-
 class _Worker:
     "One rank as the parent sees it: a process, whose output and displays it shows. `end` leaves nothing of it."
 
@@ -93,7 +91,7 @@ class _Worker:
         # Collecting garbage would take a third of the imports' time
         code = "import gc, sys; gc.disable(); from fastai_ddp_safe.launch.worker import main; gc.freeze(); gc.enable()"
         code += "; main(*sys.argv[1:])"
-        arguments = folder, str(theirs.fileno()), str(device or ""), "ipython" if _shell() else ""
+        arguments = folder, str(theirs.fileno()), str(device or ""), "ipython" if ipython_shell() else ""
         self.process = subprocess.Popen(
             [sys.executable, "-u", "-c", code, *arguments],
             env=env,
@@ -131,7 +129,7 @@ class _Worker:
         if request == "ask":  # a debugger's prompt
             answer(self.channel, *args)
         else:
-            getattr(_shell().display_pub, request)(*args, **kwargs)
+            getattr(ipython_shell().display_pub, request)(*args, **kwargs)
 
     def end(self) -> None:
         with suppress(ProcessLookupError, PermissionError):
@@ -193,10 +191,9 @@ def _raise_failure(workers: list[_Worker], codes: list[int | None], folder: Path
 def _interrupt(workers: list[_Worker], folder: Path, checkpointing: bool) -> None:
     if not (folder / STARTED).exists():
         return
-    for number in (signal.SIGTERM, signal.SIGINT) if checkpointing else (signal.SIGINT,):
-        for worker in workers:
-            worker.process.send_signal(number)
-        _supervise(workers, folder, _SAVING_SECONDS)
+    for worker in workers:
+        worker.process.send_signal(signal.SIGINT)
+    _supervise(workers, folder, math.inf if checkpointing else _SAVING_SECONDS)
 
 
 def _run_workers(size: int, folder: Path, options: Options) -> None:
@@ -248,7 +245,9 @@ def safe_launch(self: Learner, fn: Callable[[Learner], Any], nproc: int | None =
         except (TypeError, pickle.PicklingError, AttributeError) as error:
             fix = "Create that object inside `fn`, or remove the callback that holds it."
             raise TypeError(f"The learner and `fn` cannot be sent to other processes: {error}. {fix}") from error
-        result = Path(folder, "result")
+        result, use = Path(folder, "result"), parsed.checkpoint_dir and use_of(parsed.checkpoint_dir)
+        if use:
+            use.is_due = False  # unless the launch succeeds
         try:
             _run_workers(size, Path(folder), parsed)
         except BaseException:
@@ -256,4 +255,6 @@ def safe_launch(self: Learner, fn: Callable[[Learner], Any], nproc: int | None =
                 with suppress(TypeError):  # nobody will see what `fn` returned
                     take_back(known, result, home)
             raise
+        if use:
+            use.is_due = True
         return take_back(known, result, home)

@@ -30,6 +30,7 @@ from ..comm.devices import choose_device
 from ..comm.votes import RankFailure
 from .prompt import RemoteTerminal
 from .transfer import receive, send_back
+from ..checkpoint import ending
 
 # %% ../../nbs/api/launch/20_worker.ipynb #b06d78d8
 def _display_in_parent(channel: Connection) -> None:
@@ -97,7 +98,7 @@ def _run(folder: Path, device: torch.device) -> None:
 
 # %% ../../nbs/api/launch/20_worker.ipynb #6a1e40fa
 def main(folder: str, descriptor: str, device: str, ipython: str) -> None:
-    channel = Connection(int(descriptor))
+    channel, ending.is_launched_worker = Connection(int(descriptor)), True
     debugging.terminal = terminal = RemoteTerminal(channel)
     threading.Thread(target=_end_with_parent, args=(terminal,), daemon=True).start()
     signal.signal(signal.SIGINT, signal.default_int_handler)  # a parent that ignores it passes that on

@@ -8,6 +8,7 @@ __all__ = ['TRAINER', 'loop_of', 'without_this_package']
 # %% ../../nbs/api/loop/50_patches.ipynb #9d16ed5a
 import io
 import os
+import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from functools import wraps
@@ -37,6 +38,7 @@ from ..checkpoint.loading import load_checkpoint
 from ..checkpoint.numbering import LEARNER_NUMBERS
 from ..checkpoint.parts import SET_UP
 from ..cluster.environment import as_rank_zero, is_on_its_own, job_rank, job_size, launched_size
+from ..cluster.exits import note_exit
 from ..comm.callbacks import is_left_to_rank0
 from ..comm.process_groups import active_world
 from ..comm.randomness import kept_random_state
@@ -134,6 +136,12 @@ def _lr_find(original: Callable, learn: Learner, *args: Any, **kwargs: Any) -> A
         return original(learn, *args, **kwargs)
     finally:
         del vars(learn)["fit"]
+
+# %% ../../nbs/api/loop/50_patches.ipynb #2b7e280b
+@_around(sys, "exit")
+def _exit(original: Callable, code: Any = None) -> None:
+    note_exit(code)
+    original(code)
 
 # %% ../../nbs/api/loop/50_patches.ipynb #056113b6
 @_around(fastai.text.core, "_tokenize_files")

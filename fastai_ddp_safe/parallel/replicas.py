@@ -93,6 +93,7 @@ def hyper_values(learn: Learner) -> list[dict[str, Any]]:
 
 def set_hyper_values(learn: Learner, values: list[dict[str, Any]]) -> None:
     for name in values[0]:
+        vars(learn.opt).get("bwd_map", {}).setdefault(name, name)  # a torch scheduler adds keys to an `OptimWrapper`
         learn.opt._set_hyper(name, [hypers[name] for hypers in values])
 
 # %% ../../nbs/api/parallel/60_replicas.ipynb #8ce0e2be

@@ -22,6 +22,7 @@ from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 from torch.overrides import TorchFunctionMode
 
+from ..comm.callbacks import is_per_rank
 from fastai_ddp_safe.comm.probing import (
     Preserver,
     is_torchs,
@@ -295,7 +296,8 @@ def _attempt(
 
 def hooks_gradients(module: nn.Module) -> bool:
     "Whether a layer's code names `register_hook` or `retain_grad`. The runs have no gradients, and would not show it."
-    kinds = {kind for layer in module.modules() if not is_torchs(layer) for kind in type(layer).__mro__}
+    layers = [layer for layer in module.modules() if not (is_torchs(layer) or is_per_rank(layer))]
+    kinds = {kind for layer in layers for kind in type(layer).__mro__}
     codes = [getattr(vars(kind).get("forward"), "__code__", None) for kind in kinds]
     return any({"register_hook", "retain_grad"} & set(code.co_names) for code in codes if code)
 

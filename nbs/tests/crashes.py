@@ -57,7 +57,6 @@ class Witness(Callback):
 
     order = -100
     fault, batches = None, 0
-    # Iterators, so that counting validation batches does not make every rank evaluate all of them
     seen = {prefix + event: count(1) for event in Callback._methods for prefix in ("", "valid_")}
 
     def __call__(self, event):
@@ -129,9 +128,14 @@ def crash(script, folder, fault, size=2):
     "Run `script` until `fault` ends it. A number stands for a kill before that training batch."
     fault = Fault(fault) if isinstance(fault, int) else fault
     run = attempt(script, folder, size, fault)
-    expected = -signal.SIGKILL if fault.signal == signal.SIGKILL else 128 + fault.signal
+    expected = {signal.SIGKILL: -signal.SIGKILL, signal.SIGINT: 1}.get(fault.signal, 128 + fault.signal)
     assert expected in run.codes and all(run.codes), f"{fault} gave exit codes {run.codes}\n{run.output}"
     return run
+
+
+def then_fails(script):
+    script()
+    raise ConnectionError("broken on purpose, after the fits")
 
 
 def unbroken(script, size=2):
@@ -173,7 +177,7 @@ class Breaks(Callback):
     "Raises in the training batch number `at`, counted from the start of `rerun`; if that is negative, in validation."
 
     order, at, steps = -100, None, []
-    once = iter(())  # an iterator, as in `Witness`
+    once = iter(())
 
     def before_batch(self):
         if "lr_finder" not in vars(self.learn) and Breaks.at == (len(Breaks.steps) + 1) * (1 if self.training else -1):

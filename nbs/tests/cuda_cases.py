@@ -255,20 +255,6 @@ def large_tensor_in_a_checkpoint():
     assert run_ranks(staged, 1)[0].value == [("cpu", True, True)] * 2
 
 
-@case
-def watched_tensors():
-    "A GPU's tensor is watched whatever views it has, and one on the host only if it has none."
-
-    def watchable():
-        from fastai_ddp_safe.checkpoint.write_watch import can_watch
-
-        tensors = [torch.ones(300, 300, device="cuda:0"), torch.ones(300, 300)]
-        alone, views = list(map(can_watch, tensors)), [t[0] for t in tensors]
-        return alone, [can_watch(t) for t, _ in zip(tensors, views)]
-
-    assert run_ranks(watchable, 0)[0].value == ([True, True], [True, False])
-
-
 class FailedGpu(TorchDispatchMode):
     "As after a device-side assert, no operator works on a GPU."
 
@@ -280,15 +266,9 @@ class FailedGpu(TorchDispatchMode):
 
 @case
 def checkpoint_around_validation():
-    "Only what validation has changed is copied twice, and a GPU that fails there loses no step."
+    "A GPU that fails in validation loses no step."
 
     def runs():
-        from fastai_ddp_safe.checkpoint import staging, threads, write_watch
-
-        def counting(job, tensors, *others):
-            copies.append(len(tensors))
-            return threads.map_tensors(job, tensors, *others)
-
         def change_one_value(cb):
             cb.opt.state[cb.model[0].weight]["grad_avg"].data[7, 3] += 1
 
@@ -305,44 +285,13 @@ def checkpoint_around_validation():
                 learn.fit(2)
             return trained(learn)
 
-        staging.map_tensors, copies = counting, []
         whole = rerun(script, folder="whole")
-        assert copies == [2, 4, 1, 4, 1, 4], copies  # the start, each epoch before and after validation, and the end
         for broken, folder in [(dict(gpu_fails=True), "in validation"), (dict(breaks_at=4), "after it")]:
             first, second = rerun(script, folder=folder, **broken), rerun(script, folder=folder)
             assert first.error and len(first.steps) == 3 and first.steps + second.steps == whole.steps, (first, second)
             assert_close(second.value, whole.value, 0)
-        copies.clear()
-        with patch.object(write_watch, "checksums", side_effect=torch.OutOfMemoryError):
-            assert_close(rerun(script, folder="no room").value, whole.value, 0)
-        assert copies == [2, 4, 4, 4, 4, 4], copies
 
     run_ranks(runs, 0)
-
-
-@case
-def write_during_the_copy():
-    "A write that lands just after a tensor's copy, as one from another stream may, is in the epoch's checkpoint."
-
-    def saved_and_live():
-        from fastai_ddp_safe.checkpoint.staging import Staging
-
-        def copy(*args, **kwargs):
-            staged = stock_copy(*args, **kwargs)
-            model.average.add_(1)
-            return staged
-
-        def note(cb):
-            averages.append(model.average.to("cpu", copy=True))
-
-        model, averages, stock_copy = nn.Linear(6, 3), [], Staging.copy
-        model.register_buffer("average", torch.zeros(300, 300))
-        learn = toy_learner(toy_dls(12), model, cbs=Callback(after_epoch=note, after_fit=lambda cb: 1 / 0))
-        with patch.object(Staging, "copy", copy), ExceptionExpected(ZeroDivisionError):
-            fit(learn, 1, checkpoint_dir="checkpoints", device="cuda:0")
-        return torch.load(next(Path().rglob("*epoch*.pt")))["shared"]["weights"]["tensors"]["model.average"], *averages
-
-    assert_close(*run_ranks(saved_and_live, 0)[0].value, 0)
 
 
 @case

@@ -1,7 +1,9 @@
-"""The script that wrote `format_1/` and `format_2/`. What it computes must never change."""
+"""The script that wrote `format_1/`, `format_2/` and `format_3/`. What it computes must never change."""
 
 import math
 import random
+from collections import Counter
+from types import SimpleNamespace
 
 import torch
 from crashes import InFloat64
@@ -24,6 +26,18 @@ class Counts(Callback):
         self.steps = state["steps"]
 
 
+class Tally(Callback):
+    "It has no `state_dict`."
+
+    def __init__(self):
+        self.labels, self.last, self.mean = Counter(), None, torch.zeros(2, 3).double()
+
+    def after_step(self):
+        self.labels.update(self.y.tolist())
+        self.last = SimpleNamespace(step=self.train_iter)
+        self.mean.lerp_(self.model[3].weight.detach(), 0.1)
+
+
 def fixture_learner():
     "No input comes from torch's generator, whose draws may change between releases and processors."
     seeded = random.Random(1)
@@ -44,7 +58,9 @@ def fixture_learner():
 def fixture_script(version):
     learn = fixture_learner()
     learn.model[0].requires_grad_(version < 2)
+    learn.add_cbs([tally := Tally()] if version >= 3 else [])
     with context(learn, checkpoint_dir="checkpoints", split_batches=True):
         learn.fit_one_cycle(1, 0.1)
         learn.fit_one_cycle(2, 0.1)
-    return trained(learn) | dict(steps=learn.counts.steps)
+    tallied = dict(tally=(dict(tally.labels), tally.last.step, tally.mean)) if version >= 3 else {}
+    return trained(learn) | dict(steps=learn.counts.steps) | tallied
