@@ -29,7 +29,7 @@ from fastai.vision.all import (
     noop,
 )
 from jobs import describe_machine, launch_together
-from probes import Clock, peak_memory, wire
+from probes import Clock, after_each_batch, peak_memory, wire
 from torch import nn
 from workloads import BATCH, CLASSES, build_model
 
@@ -158,13 +158,11 @@ def measure(case, variant):
     learn = CASES[case][0](fastai_ddp_safe.per_rank if variant == "per_rank" else noop)
     clock, marks = Clock(torch.device("cpu"), WARMUP, STEPS, TURN, [wire]), []
 
-    def timed(*args, one_batch=learn.one_batch):
-        one_batch(*args)
+    def note():
         clock.step_done()
         marks.append((Counted.rows, Items.loaded))
 
-    timed.__module__ = Learner.__module__  # or it would count as the user's code, and bring votes of its own
-    learn.one_batch = timed
+    after_each_batch(learn, note)
     with learn.safe_distrib_ctx(sync_bn=False), learn.no_bar(), learn.no_logging():
         if case.startswith("Validation"):
             learn.collect_data.before_fit()

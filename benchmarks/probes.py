@@ -10,7 +10,7 @@ import struct
 import sys
 from collections import Counter, defaultdict
 from contextlib import ExitStack, contextmanager, suppress
-from functools import partial
+from functools import partial, update_wrapper
 
 import baton
 import torch
@@ -47,6 +47,16 @@ class Clock:
 
     def between(self, start, end):
         return self.moments[end][-1] - self.moments[start][-1]
+
+
+def after_each_batch(learn, action):
+    "Call `action` after each batch. A callback would count as the user's code, which has costs of its own."
+
+    def one_batch(original, *args):
+        original(*args)
+        action()
+
+    learn.one_batch = update_wrapper(partial(one_batch, learn.one_batch), learn.one_batch)
 
 
 class Parts:

@@ -197,7 +197,7 @@ CALLS = dict(
     validate="`validate()` with three metrics: small CNN, 10,000 images",
     million_rows="From `fit` to the end of its first step: 1M rows",
     ten_million_rows="The same: 10M rows",
-    small_tensors="Steps 3 to 10 of a model with 2,000 small tensors",
+    small_tensors="`fit(1)` of 10 steps: 1,000 small `Linear` layers",
     predictions="`get_preds()` with 200 MiB of output",
 )
 
@@ -206,9 +206,11 @@ def stopwatch_table(results):
     rows = []
     for call in _distinct(results["samples"], "call"):
         stock, ours = (_values(results["samples"], contender, call=call) for contender in ("stock", "ours"))
-        ratios = [theirs / mine for theirs, mine in zip(stock, ours)]
-        rows.append([CALLS[call], f"{median(stock):.2f}", f"{median(ours):.2f}", spread(ratios, "×")])
-    return table(["Call", "Stock, s", "Ours, s", "Speed against stock"], rows)
+        best = [min(theirs) / min(mine) for theirs, mine in zip(stock, ours)]
+        first = [theirs[0] / mine[0] for theirs, mine in zip(stock, ours)]
+        seconds = (f"{median(map(min, pairs)):.2f}" for pairs in (stock, ours))
+        rows.append([CALLS[call], *seconds, spread(best, "×"), spread(first, "×")])
+    return table(["The better of two calls", "Stock, s", "Ours, s", "Speed against stock", "In the first call"], rows)
 
 
 HELD_AS = dict(jpeg="JPEG files in a `DataBlock`", tensors="pairs of small tensors in a list")
@@ -237,6 +239,26 @@ def view_table(results):
         name = case if variant == "default" else "The same in `per_rank`"
         rows.append([name, f"{step * 1e3:.1f}", f"{sent / 1e3:,.1f}", f"{run:g}", f"{loaded:g}", f"{peak / MIB:,.0f}"])
     return table(["Case", "Step, ms", "Sent, kB", "Rows run", "Items loaded", "Peak, MiB"], rows)
+
+
+def host_seconds(results, contender):
+    return median(_values(results["samples"], "step", contender=contender))
+
+
+def host_table(results):
+    rows = []
+    for counts in results["counts"]:
+        seconds = host_seconds(results, name := counts["contender"])
+        rows.append([name, f"{seconds * 1e6:,.0f}", f"{counts['exchanges']:g}", f"{counts['operators']:g}"])
+    return table(["A step of", "Microseconds", "Blocking exchanges", "Operator calls"], rows)
+
+
+def blocks_table(results):
+    samples = results["blocks"]
+    sizes = _distinct(samples, "blocks")
+    rows = [[option, *(f"{seconds:.2f}" for seconds in _values(samples, "seconds", option=option))]
+            for option in _distinct(samples, "option")]
+    return table(["Seconds of CPU for a fit of 3 steps", *(f"{n} small blocks" for n in sizes)], rows)
 
 
 def _busiest(sample):

@@ -1,6 +1,6 @@
 """Time whole calls beside stock fastai, with a stopwatch around the line that a user writes. On 2 CPU ranks.
 
-Each sample is the first such call of fresh processes, inside the context, so it holds the call's checks and set-up.
+Fresh processes make each call twice, inside the context. The first holds the checks and set-up that are made once.
 Writes stopwatch.json and prints a markdown table.
 """
 
@@ -82,13 +82,8 @@ def epoch_start(rows, data, contender):
 
 def small_tensors(data, contender):
     model = nn.Sequential(*(Residual(8, 8) for _ in range(999)), nn.Linear(8, CLASSES))
-    learn, ends = learner_of(model, Numbers(10 * RANKS * BATCH), Numbers(128)), []
-
-    def later_steps():
-        learn.fit(1, cbs=EachStep(lambda: ends.append(baton.now())))
-        return ends[-1] - ends[1]
-
-    return learn, later_steps
+    learn = learner_of(model, Numbers(10 * RANKS * BATCH), Numbers(128))
+    return learn, partial(learn.fit, 1)
 
 
 def predictions(data, contender):
@@ -126,15 +121,18 @@ def seconds_and_steps(call, data, contender):
         import fastai_ddp_safe  # noqa: F401
     learn, run = CALLS[call](data, contender)
     with learn.no_bar(), learn.no_logging(), context_of(learn, contender, "sync_bn" in call), meeting():
-        start = baton.now()
-        own = run()
-        return own if isinstance(own, float) else baton.now() - start, getattr(learn, "train_iter", 0)
+        seconds = []
+        for _ in range(2):
+            start = baton.now()
+            run()
+            seconds.append(baton.now() - start)
+        return seconds, getattr(learn, "train_iter", 0)
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--calls", nargs="+", choices=CALLS, default=list(CALLS))
-    parser.add_argument("--repeats", type=int, default=7, help="rounds (default 7)")
+    parser.add_argument("--repeats", type=int, default=5, help="rounds (default 5)")
     parser.add_argument("--data", type=Path, help="as for run.py")
     parser.add_argument("--out", type=Path, default=report.RESULTS, help="folder for the results")
     args, start = parser.parse_args(), time.monotonic()
@@ -144,7 +142,7 @@ def main():
         unpack(args.data, Path(folder))
         for call in args.calls * args.repeats:
             calls = [partial(seconds_and_steps, call, Path(folder), name) for name in CONTENDERS]
-            seconds, steps = zip(*map(max, launch_together(calls, RANKS)))
+            seconds, steps = zip(*map(max, launch_together(calls, RANKS)))  # of the slower rank
             if len(set(steps)) > 1:
                 raise RuntimeError(f"In {call}, the contenders trained on {steps} batches")
             results["samples"].append(dict(call=call) | dict(zip(CONTENDERS, seconds)))

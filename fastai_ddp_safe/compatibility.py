@@ -47,6 +47,7 @@ PATCHES = [
     Reliance("fasttransform:Transform.setup", "notes what a transform has learned", "50_edits"),
     Reliance("torch:Tensor.as_subclass", "would make a plain tensor of a slice, with no values", "71_global_view"),
     Reliance("sys:exit", "notes the exit code, since only a run that ends well is over", "55_finished_runs"),
+    Reliance("_sitebuiltins:Quitter.__call__", "the same, for the builtin `exit`", "55_finished_runs"),
     Reliance("fastai.tabular.data:TabularDataLoaders.from_df", "takes its columns from a `set`", "23_scripts"),
 ]
 

@@ -109,6 +109,7 @@ class SafeDistributedTrainer(Callback):
         with ExitStack() as undo:
             undo.enter_context(replacing(self, "is_attached", True))
             undo.enter_context(explaining_killed_workers())
+            undo.enter_context(torch.autograd.set_multithreading_enabled(False))
             if is_launched() or options.checkpoint_dir:
                 undo.enter_context(replacing(self, "loop", _join(learn, options, undo)))
             elif options.device is not None:

@@ -6,10 +6,9 @@
 __all__ = ['Mark', 'path_name', 'ChangedState']
 
 # %% ../../nbs/api/checkpoint/33_changed_state.ipynb #f7538eb0
-import math
 from collections import deque
-from collections.abc import Sized
-from copy import deepcopy
+from collections.abc import Mapping
+from copy import copy, deepcopy
 from pathlib import PurePath
 from typing import Any, NamedTuple
 
@@ -19,8 +18,10 @@ from fastai.callback.core import Callback
 from fastai.learner import Learner
 from fastcore.foundation import L
 from torch import Tensor, nn
+from torch.optim.swa_utils import AveragedModel
 
 from fastai_ddp_safe.checkpoint.attributes import (
+    CLOSED,
     Attribute,
     attributes,
     has_state_dict,
@@ -35,19 +36,41 @@ from ..comm.checksums import checksums
 from ..comm.messages import digest
 from ..comm.probing import refill
 from ..comm.randomness import generator_state, is_generator, set_generator_state
-from ..comm.reflection import all_tensors, is_third_party, slots, walk
+from ..comm.reflection import all_tensors, is_third_party, is_users_class, slots, walk
 from ..comm.rows import map_parts
 from ..comm.tensors import tensors_in
 from ..comm.votes import may_fail
 
 # %% ../../nbs/api/checkpoint/33_changed_state.ipynb #48dffa99
-def _state(value: Any) -> Any:
+def _keys_by_name(learn: Learner) -> dict[str, Any]:
+    "A dict's keys may be the model's layers or weights, or their ids. A checkpoint has these names in their place."
+    objects = named_layers(learn) | all_tensors({"model": learn.model})
+    return {f"<{name}>": obj for name, obj in objects.items()} | {
+        f"<id {name}>": id(obj) for name, obj in objects.items()
+    }
+
+
+def _comparable(key: Any) -> Any:
+    "A tensor has the hash of its own id, and cannot be compared with it."
+    return (Tensor, id(key)) if isinstance(key, Tensor) else key
+
+
+def _rekeyed(value: Any, keys: dict[Any, Any]) -> Any:
+    if not isinstance(value, dict) or keys.keys().isdisjoint(map(_comparable, value)):
+        return value
+    (rekeyed := copy(value)).clear()
+    for key, part in value.items():
+        rekeyed[keys.get(_comparable(key), key)] = part
+    return rekeyed
+
+
+def _state(value: Any, names: dict[Any, str]) -> Any:
     "What is saved of `value`, or `NotImplemented` if it only holds other things."
     if is_generator(value):
         return generator_state(value)
     if has_state_dict(value) and not isinstance(value, Callback):
         return value.state_dict()
-    return value if is_data(value) else NotImplemented
+    return _rekeyed(value, names) if is_data(value) else NotImplemented
 
 
 def _content_digest(encoded: Any) -> int:
@@ -64,6 +87,10 @@ def _kind(value: Any) -> Any:
             value.shape,
             int(pd.util.hash_pandas_object(value.select_dtypes("number") if value.ndim > 1 else value).sum()),
         )
+    if isinstance(value, (list, dict, L, deque)):
+        return type(value).__qualname__, len(value)
+    if is_users_class(type(value)) and (slots := getattr(type(value), "__slots__", ())):
+        return type(value).__qualname__, [repr(getattr(value, name, None)) for name in slots]
     arrays = (
         [part for _, part, _ in walk(value, 2) if isinstance(part, (Tensor, np.ndarray))]
         if is_third_party(value)
@@ -81,19 +108,22 @@ class Mark(NamedTuple):
     is_saved: bool = True  # or else it only holds other things
 
 
-def _mark(attribute: Attribute) -> Mark:
+def _mark(attribute: Attribute, names: dict[Any, str]) -> Mark:
     value = attribute.value
     if type(value) in (bool, int, float, str, type(None)):
         return Mark(repr(value), 0)
-    if attribute.is_data and getattr(value, "nbytes", math.inf if isinstance(value, Sized) else 0) > 2**24:
-        return Mark(id(value), id(value))
+    if attribute.is_data and isinstance(value, (list, tuple, L, Mapping, set)):
+        entries = value.values() if isinstance(value, Mapping) else value
+        return Mark((id(value), hash(tuple(v for v in entries if isinstance(v, (int, float, str))))), id(value))
+    if attribute.is_data and getattr(value, "nbytes", 0) > 2**24:
+        return Mark((id(value), getattr(value, "_version", 0)), id(value), (id(value),))
     with may_fail():
-        if (state := _state(value)) is NotImplemented:
+        if (state := _state(value, names)) is NotImplemented:
             return Mark(_kind(value), id(value), is_saved=False)
         if isinstance(state, (list, L)) and len(state) > 256 and isinstance(state[0], (str, PurePath)):
             return Mark(hash(tuple(state)), id(value))  # names of files, which are slow to encode
         return Mark(_content_digest(encode(state)), id(value), tuple(map(id, tensors_in(value))))
-    return Mark(("unsaved", id(value)), id(value), is_saved=False)
+    return Mark(("unsaved", len(value) if type(value) in (list, dict) else 0), id(value), is_saved=False)
 
 # %% ../../nbs/api/checkpoint/33_changed_state.ipynb #3e40036c
 def _refilled(current: Any, entry: dict[str, Any], saved: Any) -> Any:
@@ -135,6 +165,8 @@ def _restore(path: tuple, entry: dict[str, Any], found: dict[tuple, Attribute]) 
 # %% ../../nbs/api/checkpoint/33_changed_state.ipynb #a2de47c4
 def _original_of(module: nn.Module, learn: Learner) -> str | None:
     "The name of the model's layer of which `module` may be a copy."
+    if type(module) is AveragedModel and not (module.avg_fn or module.multi_avg_fn):
+        return _original_of(module.module, learn)
 
     def form(layer: nn.Module) -> list:
         return [(name, t.shape) for name, t in all_tensors({"": layer}).items()]
@@ -142,6 +174,12 @@ def _original_of(module: nn.Module, learn: Learner) -> str | None:
     layers = named_layers(learn).items()
     alike = {name: layer for name, layer in layers if type(layer) is type(module) and form(layer) == form(module)}
     return None if module in alike.values() else next(iter(alike), None)
+
+
+def _holds_modules(value: Any) -> bool:
+    "Whether `value` is a list or a dict that would be data but for its modules or hooks."
+    entries = inside(value).values()
+    return isinstance(value, (list, dict)) and all(is_data(v) or isinstance(v, (nn.Module, *CLOSED)) for v in entries)
 
 
 def path_name(path: tuple) -> str:
@@ -156,14 +194,15 @@ class ChangedState:
     """
 
     def __init__(self, learn: Learner):
-        self.learn = learn
+        self.learn, self.keys = learn, _keys_by_name(learn)
+        self.names = {_comparable(key): name for name, key in self.keys.items()}
         self.at_start = self._marks()
         self.after_setup = dict(self.at_start)
         self.unsaved: set[str] = set()  # what has changed, and cannot be restored
         self.unplaced: dict[tuple, bool] = {}  # what the last load had no place for, and whether it has tensors
 
     def _marks(self) -> dict[tuple, Mark]:
-        return {path: _mark(attribute) for path, attribute in attributes(self.learn).items()}
+        return {path: _mark(attribute, self.names) for path, attribute in attributes(self.learn).items()}
 
     def note_setup(self) -> None:
         "After `before_fit`: what exists now will exist in a resumed fit too."
@@ -176,7 +215,7 @@ class ChangedState:
             if path[:-1] in closed:
                 closed.add(path)
                 continue
-            mark, before, value = _mark(attribute), self.after_setup.get(path), attribute.value
+            mark, before, value = _mark(attribute, self.names), self.after_setup.get(path), attribute.value
             is_as_set_up = before is not None and before.content == mark.content
             is_new = before is None or before.is_saved
             if mark.is_saved:
@@ -188,10 +227,10 @@ class ChangedState:
                 copies.add(path)
             elif is_iterator(value):
                 self.unsaved.add(path_name(path))
-            elif is_as_set_up or (before and is_new and isinstance(value, (list, dict))):
+            elif is_as_set_up or (before and is_new and _holds_modules(value)):
                 continue
             elif is_new and isinstance(value, nn.Module) and (original := _original_of(value, self.learn)):
-                entries[path] = dict(kind="copy", value=original)
+                entries[path] = dict(kind="copy", value=original, is_averaged=type(value) is AveragedModel)
                 copies.add(path)
             elif is_record(value) and encodable({"": value}):
                 entries[path] = self._entry(value, mark, None)
@@ -202,14 +241,14 @@ class ChangedState:
         return entries
 
     def _entry(self, value: Any, mark: Mark, before: Mark | None) -> dict[str, Any]:
-        state = _state(value)
+        state = _state(value, self.names)
         return dict(
-            kind="value" if state is value or state is NotImplemented else "state",
+            kind="state" if is_generator(value) or has_state_dict(value) else "value",
             value=value if state is NotImplemented else state,
             same_object=before is not None and before.own_id == mark.own_id,
             same_tensors=before is not None and before.tensor_ids == mark.tensor_ids,
             is_from_setup=before is not None and before.content == mark.content,
-            digest=mark.content if mark.is_saved else None,
+            digest=mark.content if isinstance(mark.content, (int, str)) else None,
         )
 
     def load_state_dict(self, entries: dict[tuple, dict[str, Any]]) -> None:
@@ -218,10 +257,12 @@ class ChangedState:
             self.at_start.pop(path, None)  # it stays changed, though this run may have begun with that value
             if entry["kind"] != "copy":
                 has_tensors = entry["kind"] == "state" or bool(tensors_in(entry["value"]))
+                entry = entry | dict(value=_rekeyed(entry["value"], self.keys))
                 if not _restore(path, entry, found) and (has_tensors or path[:1] in found):
                     self.unplaced[path] = has_tensors
             elif path[:-1] in found and not isinstance(found[path].value if path in found else None, nn.Module):
-                put(found[path[:-1]].value, path[-1], deepcopy(named_layers(self.learn)[entry["value"]]))
+                make = AveragedModel if entry["is_averaged"] else deepcopy
+                put(found[path[:-1]].value, path[-1], make(named_layers(self.learn)[entry["value"]]))
                 found = attributes(self.learn)
             else:
                 self.after_setup.pop(path, None)

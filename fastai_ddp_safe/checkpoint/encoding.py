@@ -25,6 +25,7 @@ from torch import Tensor
 from ..comm.reflection import is_opaque, is_users_class
 from ..comm.tensors import Sharded, plain
 from itertools import chain
+from datetime import datetime
 
 # %% ../../nbs/api/checkpoint/20_encoding.ipynb #ec70767d
 def _is_plain(value: Any) -> bool:
@@ -38,8 +39,8 @@ def _stacked(values: list) -> Tensor | np.ndarray | None:
     kind, *others = set(map(type, values))
     if all(issubclass(kind, Tensor) for kind in (kind, *others)):
         with torch._C.DisableTorchFunctionSubclass():  # which takes most of the time on fastai's types
-            kinds = {(t.dtype, t.ndim, t.is_cpu) for t in values}
-            return torch.stack(values).detach() if kinds == {(values[0].dtype, 0, True)} else None
+            kinds = {(t.dtype, t.ndim, t.device) for t in values}
+            return torch.stack(values).detach() if kinds == {(values[0].dtype, 0, values[0].device)} else None
     if kind is L and not others:
         rows = [row.items for row in values]
         is_table = len(set(map(len, rows))) == 1 and set(map(type, chain(*rows))) == {float}
@@ -51,7 +52,7 @@ def _encode_list(values: list, where: str, placed: bool) -> Any:
     if len(values) < 2 or (stacked := _stacked(values)) is None:
         return [encode(value, where, placed) for value in values]
     kind = {float: "floats", L: "rows"}.get(type(values[0]), "scalars")
-    return dict(__type__=kind, value=encode(stacked, where))
+    return dict(__type__=kind, value=encode(stacked, where, placed))
 
 
 def _encode_key(key: Any, where: str) -> Any:
@@ -110,6 +111,8 @@ def encode(value: Any, where: str = "the state", placed: bool = False) -> Any:
         return dict(__type__="bytes", value=torch.from_numpy(np.frombuffer(value, np.uint8).copy()))
     if isinstance(value, (PurePath, torch.dtype, torch.device)):
         return dict(__type__="path" if isinstance(value, PurePath) else type(value).__name__, value=str(value))
+    if type(value) is datetime:
+        return dict(__type__="datetime", value=value.isoformat())
     if isinstance(value, Mapping):
         return _encode_mapping(value, where, placed)
     if isinstance(value, tuple) and not hasattr(value, "_fields"):
@@ -171,6 +174,7 @@ def decode(value: Any, device: torch.device | str = "cpu") -> Any:
         "deque": lambda: deque(inner, value["maxlen"]),
         "defaultdict": lambda: _with_default(inner, decode(value["default"], device)) if "default" in value else inner,
         "path": lambda: Path(inner),
+        "datetime": lambda: datetime.fromisoformat(inner),
         "dtype": lambda: vars(torch)[inner.removeprefix("torch.")],
         "device": lambda: torch.device("cpu" if inner == "cpu" else device),
         "enum": lambda: _loaded_class(value["kind"], Enum)[inner],

@@ -27,11 +27,12 @@ from torch.nn.modules.module import register_module_parameter_registration_hook
 from .encoding import encode, substitute
 from .evidence import Sketch, draws_to_load, gather_evidence, sketch
 from .parts import Transforms, learned_attributes, loader_transforms, named_layers
+from .state import named_callbacks
 from ..cluster.environment import job_size
 from ..cluster.seeds import DEFAULT_SEED, chosen_seed
 from ..comm.callbacks import fastai_bases, is_rank0_only
 from ..comm.messages import digest
-from ..comm.reflection import all_tensors, learner_modules
+from ..comm.reflection import all_tensors, is_users_class, learner_modules
 from ..comm.tensors import cpu_copy
 from ..data.fingerprints import data_fingerprint, model_fingerprint
 from ..data.global_batch import is_stream, unwrapped
@@ -158,6 +159,7 @@ class Identity:
     circumstances: str = ""  # in which the seed gives those weights again; empty if it does not
     python_stream: int = 0
     augmented: bool = False  # loading a batch draws random numbers
+    own_settings: dict[str, str] = field(default_factory=dict)  # of the user's callbacks; they only tell learners apart
 
 # %% ../../nbs/api/checkpoint/40_identity.ipynb #6125ce3b
 @dataclass
@@ -191,6 +193,7 @@ class IdentityProbe:
             _circumstances(learn, self.device, self.bs),
             digest(random.getstate()),
             draws_to_load(learn, self.device),
+            _named_settings({name: cb for name, cb in named_callbacks(learn) if is_users_class(type(cb))}, {}),
         )
 
 # %% ../../nbs/api/checkpoint/40_identity.ipynb #3319ce9e

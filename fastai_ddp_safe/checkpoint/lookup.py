@@ -27,6 +27,7 @@ from fastai_ddp_safe.checkpoint.changes import (
     adapt,
     changes_between,
     differing_sketches,
+    leave_setup_to_the_script,
     refusal,
     saved_identity,
     summary,
@@ -40,6 +41,7 @@ from .numbering import Attempt, Call, History, histories
 from .parts import ExtraState
 from .storage import Folder
 from ..cluster.announcements import warn_once
+from ..cluster.seeds import default_streams
 from ..comm.collectives import World
 from ..comm.probing import try_value
 from ..comm.reflection import all_tensors, learner_modules
@@ -145,6 +147,12 @@ class Comparison:
             return self._unexplained(saved, replace(ours, evidence=self._second_look(saved, bool(moved))), tolerance)
         return changes
 
+    def starts_alike(self, checkpoint: dict[str, Any]) -> bool:
+        "Whether this run has the weights and the seed with which that fit began."
+        is_seeded = self.ours.seed is not None and not default_streams()
+        saved, tolerance = saved_identity(checkpoint), tolerance_for(self.probe.learn)
+        return is_seeded and not differing_sketches(saved.weights, self.ours.weights, tolerance)
+
     def _unexplained(self, saved: Identity, ours: Identity, tolerance: float) -> list[Change]:
         "Less what a failed attempt of this learner left that way."
         changes, left = list(changes_between(saved, ours, tolerance)), self.attempt.history.left
@@ -175,7 +183,11 @@ def _is_interrupted(folder: Folder) -> bool:
 def _first_changes(comparison: Comparison) -> list[Change]:
     folder = comparison.catalog.folder
     saved = newest_readable(folder, checkpoints_in(folder, 0))[1] or comparison.start()
-    return comparison.changes(saved) if saved else []
+    if saved is None:
+        return []
+    theirs, ours = saved_identity(saved).own_settings, comparison.ours.own_settings
+    own = [Change(name, theirs[name], text) for name, text in ours.items() if theirs.get(name, text) != text]
+    return comparison.changes(saved) + own
 
 
 def _has_other_data(changes: list[Change]) -> bool:
@@ -239,6 +251,7 @@ def _after_changes(comparison: Comparison, name: str, saved: dict[str, Any], cha
         )
         return Found(secrets.token_hex(8), vars(comparison.ours))
     adapt(saved, where, changes, comparison.probe.learn)
+    leave_setup_to_the_script(saved, keeps_tensors=False)
     warn_once(f"Continuing from {where} with the new code, though {summary(changes)}")
     if not saved["position"]["finished"]:
         catalog.set_aside(catalog.fit + 1)
@@ -266,6 +279,7 @@ def look_up(comparison: Comparison, if_changed: str, ranks: int, split_batches: 
         return _without_checkpoint(comparison)
     if changes:
         return _after_changes(comparison, name, saved, changes, if_changed)
+    leave_setup_to_the_script(saved, keeps_tensors=not comparison.starts_alike(saved))
     if saved["format"] == 1:
         return Found(saved["run"], vars(comparison.ours), saved)
     return Found(saved["run"], saved["identity"], saved, is_new=False)

@@ -123,12 +123,6 @@ def _divided(world: World, entries: dict[tuple, dict[str, Any]]) -> tuple[dict, 
     }
     return {}, dict.fromkeys(first.keys() - entries.keys()) | own
 
-# %% ../../nbs/api/checkpoint/34_snapshots.ipynb #96a3c0f1
-def _is_of_this_run(entry: dict[str, Any], is_resized: bool) -> bool:
-    value = entry["value"]
-    is_text = isinstance(value, str) or (isinstance(value, dict) and value.get("__type__") == "path")
-    return bool(entry.get("is_from_setup")) and (is_text or (is_resized and isinstance(value, (int, float))))
-
 # %% ../../nbs/api/checkpoint/34_snapshots.ipynb #83ee3814
 _PLACED_BY_THE_PART = ("weights", "optimizer", "strategy", "hidden")
 
@@ -188,11 +182,7 @@ class RunState:
             self.own[name].load_state_dict(decode(own[name], world.device))
 
     def _own_states(self, snapshot: dict[str, Any]) -> list[dict[str, Any]]:
-        saved, position, dl = snapshot["ranks"], snapshot["position"], self.learn.dls.train
-        is_resized = len(saved) != self.world.size
-        if is_resized:
-            runs_on = position["draw"] is not None and isinstance(dl, LMDataLoader)
-            saved = _for_other_ranks(saved, self.world.size, int(dl.bs) if runs_on else None)
-        entries = {} if position["finished"] else snapshot["shared"].get("attributes", {})
-        left_out = dict.fromkeys(path for path, entry in entries.items() if _is_of_this_run(entry, is_resized))
-        return [own | dict(attributes=own.get("attributes", {}) | left_out) for own in saved]
+        if len(saved := snapshot["ranks"]) == self.world.size:
+            return saved
+        runs_on = snapshot["position"]["draw"] is not None and isinstance(self.learn.dls.train, LMDataLoader)
+        return _for_other_ranks(saved, self.world.size, int(self.learn.dls.train.bs) if runs_on else None)

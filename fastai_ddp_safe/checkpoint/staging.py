@@ -40,7 +40,7 @@ class Staging:
         self.buffers: dict[tuple, list[Tensor]] = {}
 
     def copy(self, state: Any) -> Any:
-        "The encoded `state`, with copies of its tensors. A buffer that it does not need is freed."
+        "The encoded `state`, with copies of its tensors. A buffer that it does not need is dropped."
         free, self.buffers = self.buffers, {}
 
         def copied(t: Tensor) -> Tensor:

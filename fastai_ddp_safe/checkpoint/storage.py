@@ -159,6 +159,8 @@ class Folder:
 # %% ../../nbs/api/checkpoint/50_storage.ipynb #3cab95e5
 def _remote(url: str) -> Folder:
     shown, secrets = without_secrets(url).rstrip("/"), _secrets(url)
+    if re.search(r"\b(gs|gcs)://", url):  # or its driver opens a gRPC channel, which can hang a forked loader worker
+        os.environ.setdefault("GCSFS_EXPERIMENTAL_ZB_HNS_SUPPORT", "false")
     for protocol in re.findall(r"(?:^|::)([\w+.-]+)(?=://|::)", shown):
         try:
             fsspec.get_filesystem_class(protocol)

@@ -7,6 +7,7 @@ __all__ = ['launched_rank', 'launched_size', 'is_launched', 'join_job', 'is_on_i
            'master_address', 'local_gpu', 'prepare_process']
 
 # %% ../../nbs/api/cluster/10_environment.ipynb #41d5b098
+import multiprocessing
 import os
 import sys
 from collections.abc import Iterator, Mapping
@@ -98,5 +99,6 @@ def prepare_process() -> None:
     if found:
         os.environ[_ON_ITS_OWN] = os.environ["MASTER_PORT"]
     # A forked rank cannot start CUDA again, and a script that chose its GPU keeps it
-    if size > 1 and not torch.cuda.is_initialized() and torch.cuda.is_available():
+    is_worker = getattr(multiprocessing.current_process(), "_inheriting", False)  # spawned, and importing the script
+    if size > 1 and not is_worker and not torch.cuda.is_initialized() and torch.cuda.is_available():
         torch.cuda.set_device(local_gpu())

@@ -59,7 +59,7 @@ def mpi_variables(env: Variables) -> dict[str, str] | None:
     "For a process of `mpirun`, and None for any other."
     for rank, size, local_rank, local_size in ([env.get(name, "") for name in names] for names in _MPI):
         if rank and size.isdecimal() and (local_rank or "SLURM_PROCID" not in env):
-            nodes = "127.0.0.1" if local_size in (size, "") else env.get("SLURM_JOB_NODELIST", "")
+            nodes = "127.0.0.1" if local_size == size else env.get("SLURM_JOB_NODELIST", "")
             job = env.get("PMIX_NAMESPACE") or (env.get("SLURM_JOB_ID"), sys.argv)  # PMI gives a job no name
             found = dict(RANK=rank, WORLD_SIZE=size, LOCAL_RANK=local_rank or rank, MASTER_PORT=_port(job))
             return found | ({"MASTER_ADDR": _first_host(nodes)} if nodes else {}) if int(size) > 1 else {}

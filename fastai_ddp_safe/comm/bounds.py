@@ -7,6 +7,7 @@ __all__ = ['check_bounds']
 
 # %% ../../nbs/api/comm/55_bounds.ipynb #52eda382
 from collections.abc import Iterator
+from functools import cache
 from typing import Any
 
 import torch
@@ -23,7 +24,7 @@ def _ranges(name: str, given: dict[str, Any]) -> Iterator[tuple[Tensor, float, f
     if name.startswith(_LOOKUPS) and "indices" in given and (table := given.get("weight", source)) is not None:
         yield given["indices"], 0, len(table) - 1
         if "offsets" in given:
-            yield given["offsets"], 0, given["indices"].numel()
+            yield from ((t, 0, given["indices"].numel()) for t in (given["offsets"], given["offsets"].diff()))
     elif not isinstance(source, Tensor):
         return
     elif name in _PROBABILITIES:
@@ -42,8 +43,16 @@ def _ranges(name: str, given: dict[str, Any]) -> Iterator[tuple[Tensor, float, f
             axis += index.ndim if is_mask else 1
 
 
+@cache
+def _has_ranges(op: Any) -> bool:
+    names = {argument.name for argument in op._schema.arguments}
+    return op.overloadpacket.__name__ in _PROBABILITIES or bool(names & {"index", "indices", "ignore_index"})
+
+
 def check_bounds(op: Any, args: tuple, kwargs: dict) -> None:
     "Raise `IndexError` if the operator would be given a value outside its range."
+    if not _has_ranges(op):
+        return
     given = dict(zip((argument.name for argument in op._schema.arguments), args)) | kwargs
     for t, least, greatest in _ranges(op.overloadpacket.__name__, given):
         if t.numel() and not t.is_meta and not least <= t.min().item() <= t.max().item() <= greatest:

@@ -35,7 +35,7 @@ class _Messenger(Voter):
         "Whether the connection to `rank` has closed. Nobody receives the probe; starting it is what fails."
         try:
             dist.isend(torch.zeros(1, device="cpu"), rank, self.control, _PROBE_TAG)
-        except RuntimeError:
+        except (RuntimeError, ValueError):  # or the group has been destroyed
             return True
         return False
 

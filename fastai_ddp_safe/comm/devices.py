@@ -77,7 +77,7 @@ def warn_of_mixed_gpus(models: Sequence[str]) -> None:
     if odd := [rank for rank, model in enumerate(models) if model != models[0]]:
         warn_once(
             f"Rank 0 has {models[0]}, but rank {odd[0]} has {models[odd[0]]}. The slower one sets the pace, and they "
-            "may round the optimizer's step differently, which stops the fit with `The replicas have drifted apart`. "
+            "may round differently, so all take rank 0's weights after each epoch. "
             "Choose GPUs of one model with CUDA_VISIBLE_DEVICES, or with SLURM's `--constraint`."
         )
 
@@ -104,13 +104,10 @@ def place_loader(dl: Any, device: torch.device) -> None:
             dl.dataset.device = device  # a tabular dataset places its own batches
 
 # %% ../../nbs/api/comm/60_devices.ipynb #23ef5061
-def place_learner(learn: Learner, device: torch.device, again: bool = False) -> None:
-    "`again` leaves alone a model that is on the CPU already, since a checkpoint watches the use of its state there."
-    stays = again and all(t.is_cpu and t.device == device for t in (*learn.model.parameters(), *learn.model.buffers()))
-    if not stays:
-        learn.model.to(device)
+def place_learner(learn: Learner, device: torch.device) -> None:
+    learn.model.to(device)
     move_tensors(learn.loss_func, device)
-    if learn.opt is not None and not stays:
+    if learn.opt is not None:
         for state in vars(learn.opt).get("opt", learn.opt).state.values():
             # torch's optimizers keep their step counts on the CPU
             state.update({k: v.to(device) for k, v in state.items() if isinstance(v, Tensor) and k != "step"})

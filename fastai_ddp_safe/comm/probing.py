@@ -11,7 +11,7 @@ import pickle
 import random
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from functools import cache
 from types import CellType, FunctionType
 from typing import Any
@@ -27,33 +27,41 @@ from .reflection import cell_values, forward_of, is_opaque, is_third_party, part
 from .tensors import Sharded, Sliced, plain, tensors_in
 
 # %% ../../nbs/api/comm/57_probing.ipynb #585ced94
-_DRAWS = ("bernoulli", "rand_like", "randn", "normal", "uniform", "exponential", "poisson")
+_DRAWS = ("rand_like", "randn", "normal", "uniform", "exponential", "poisson")
 _DRAWS += ("_standard_gamma", "_sample_dirichlet")  # type: ignore[assignment]
 
 
 @cache
 def _is_quiet(op: Any) -> bool:
     has_rate = any(a.name in ("dropout", "dropout_p") for a in op._schema.arguments)
-    return not (has_rate or torch.Tag.nondeterministic_seeded in op.tags)
+    return not (has_rate or torch.Tag.nondeterministic_seeded in op.tags or "native_dropout" in op.name())
 
 
 class _NoNoise(TorchDispatchMode):
-    "Dropout keeps everything, and any other draw gives one half."
+    "Dropout changes nothing, on any device, since each mask has its mean. Any other draw gives one half."
 
     def __torch_dispatch__(self, op: Any, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:
         if _is_quiet(op):
             return op(*args, **(kwargs or {}))
         name, names, kwargs = op.overloadpacket.__name__, [a.name for a in op._schema.arguments], dict(kwargs or {})
+        if name == "native_dropout":  # CUDA's drops a few values even at a rate of 0
+            return args[0].clone(), torch.ones_like(args[0], dtype=torch.bool)
+        if name == "native_dropout_backward":
+            return args[0].clone()
         if name == "_cudnn_init_dropout_state":  # it refuses a rate of 0, and draws nothing
             return op(*args, **kwargs)
-        if rates := {"dropout", "dropout_p", *(["p"] if name == "native_dropout" else [])}.intersection(names):
+        if rates := {"dropout", "dropout_p"}.intersection(names):
             args = tuple(0.0 if arg in rates else value for arg, value in zip(names, args))
             return op(*args, **kwargs | dict.fromkeys(rates & kwargs.keys(), 0.0))
         if name.startswith("rrelu_with_noise") and "training" in names[: len(args)]:
             args = tuple(False if arg == "training" else value for arg, value in zip(names, args))
         result = op(*args, **kwargs)
-        if torch.Tag.nondeterministic_seeded in op.tags and (name == "rand" or name.startswith(_DRAWS)):
-            result.fill_(1 if name.startswith("bernoulli") else 0.5)
+        if name.startswith("bernoulli"):
+            chance = (dict(zip(names, args)) | kwargs).get("p", 0.5 if "p" in names else args[0])
+            mean = chance if result.is_floating_point() else 1
+            result.copy_(mean) if isinstance(mean, Tensor) else result.fill_(mean)
+        elif torch.Tag.nondeterministic_seeded in op.tags and (name == "rand" or name.startswith(_DRAWS)):
+            result.fill_(0.5)
         return result
 
 # %% ../../nbs/api/comm/57_probing.ipynb #86e65365
@@ -65,11 +73,19 @@ def without_noise() -> Iterator[None]:
 
 @contextmanager
 def without_tf32() -> Iterator[None]:
-    "TF32 rounds to three digits, differently for each batch size."
+    "TF32 rounds to three digits, differently for each batch size. torch's old and new switches must agree."
     cudnn: Any = torch.backends.cudnn
+    backends = torch.backends.cuda.matmul, torch.backends.mkldnn.matmul, cudnn.conv, cudnn.rnn  # type: ignore[attr-defined]
     with ExitStack() as undo:
-        for backend in (torch.backends.cuda.matmul, cudnn.conv, cudnn.rnn):
-            undo.enter_context(replacing(backend, "fp32_precision", "ieee"))
+        for backend in backends:
+            undo.callback(setattr, backend, "fp32_precision", backend.fp32_precision)
+        with suppress(RuntimeError):  # the script has used the new ones, and the old can no longer be read
+            undo.enter_context(replacing(cudnn, "allow_tf32", False))
+        with suppress(RuntimeError):
+            undo.callback(torch.set_float32_matmul_precision, torch.get_float32_matmul_precision())
+            torch.set_float32_matmul_precision("highest")
+        for backend in backends:
+            backend.fp32_precision = "ieee"
         yield
 
 # %% ../../nbs/api/comm/57_probing.ipynb #6fd81d74
@@ -195,12 +211,12 @@ def refill(container: Any, items: Any) -> None:
 
 # %% ../../nbs/api/comm/57_probing.ipynb #7d609e7c
 @contextmanager
-def _kept_containers(objects: list[Any]) -> Iterator[None]:
+def _kept_containers(objects: list[Any], generators: list[Any]) -> Iterator[None]:
     containers = [obj if isinstance(obj, set) else parts(obj) for obj in objects if not is_opaque(obj)]
     mutable = [c for c in containers if isinstance(c, (dict, list, set, deque))]
     saved = [(c, () if not c else dict(c) if isinstance(c, dict) else list(c)) for c in mutable]
     arrays = [(a, a.copy()) for a in objects if type(a) is np.ndarray and a.flags.writeable and a.nbytes < 2**20]
-    states = [(generator, generator_state(generator)) for generator in filter(is_generator, objects)]
+    states = [(generator, generator_state(generator)) for generator in generators]
     cells = [(cell, value) for cell in objects if isinstance(cell, CellType) for value in cell_values([cell])]
     try:
         yield
@@ -260,13 +276,14 @@ class Preserver:
 
     def __init__(self, device: torch.device, *roots: Any):
         self.device, self.objects = device, _reach(roots)
+        self.generators = list(filter(is_generator, self.objects))
         tensors = [t for t in self.objects if isinstance(t, Tensor)]
         self.tensors = [t for t in tensors if not (isinstance(t, Sliced) or nn.parameter.is_lazy(t))]
         self.buffers = {id(t) for m in self.objects if isinstance(m, nn.Module) for t in m._buffers.values()}
 
     def generator_states(self) -> bytes:
         "Those of Python's and NumPy's streams, and of the generators that `roots` hold."
-        own = map(generator_state, filter(is_generator, self.objects))
+        own = map(generator_state, self.generators)
         states = [state.numpy() if isinstance(state, Tensor) else state for state in own]
         return pickle.dumps([random.getstate(), np.random.get_state(), *states])
 
@@ -274,7 +291,7 @@ class Preserver:
     def __call__(self) -> Iterator[Callable[[Tensor], bool]]:
         "Yields a test of whether a tensor may have been changed."
         try:
-            with kept_random_state(self.device), _kept_containers(self.objects):
+            with kept_random_state(self.device), _kept_containers(self.objects, self.generators):
                 with _kept_tensors(self.tensors, self.buffers) as may_have_changed:
                     yield may_have_changed
         finally:

@@ -212,6 +212,11 @@ def _destroy_at_exit() -> None:
         with suppress(RuntimeError):  # Python 3.12.0 to 3.12.2 start no thread at exit
             thread.start()
             thread.join(GRACE)
+            # NCCL may wait for a rank that works on alone. Python would abort if the thread woke during its shutdown.
+            others = [rank for rank in range(world.size) if rank != world.rank]
+            while thread.is_alive() and not all(map(world.is_gone, others)):
+                thread.join(1)
+            thread.join(GRACE)
 
 
 atexit.register(_destroy_at_exit)

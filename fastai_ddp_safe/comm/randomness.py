@@ -4,8 +4,8 @@
 
 # %% auto #0
 __all__ = ['random_state', 'set_random_state', 'kept_random_state', 'seed_streams', 'adopt_rank0_streams', 'use_own_streams',
-           'own_streams', 'streams_digest', 'fresh_streams', 'is_generator', 'generator_state', 'set_generator_state',
-           'reseed']
+           'own_torch_streams', 'own_streams', 'streams_digest', 'fresh_streams', 'is_generator', 'generator_state',
+           'set_generator_state', 'reseed']
 
 # %% ../../nbs/api/comm/40_randomness.ipynb #1d5c0a4d
 import random
@@ -22,14 +22,14 @@ from ..cluster.seeds import seed_numpy
 from .collectives import World
 from .messages import digest
 
-# %% ../../nbs/api/comm/40_randomness.ipynb #29f34a8a
+# %% ../../nbs/api/comm/40_randomness.ipynb #632683e5
+def _numpy_state() -> tuple:
+    state: Any = np.random.get_state()
+    return state[0], state[1].tobytes(), *state[2:]
+
+
 def random_state(device: torch.device) -> dict[str, Any]:
-    numpy_state: Any = np.random.get_state()
-    state = dict(
-        python=random.getstate(),
-        numpy=(numpy_state[0], numpy_state[1].tobytes(), *numpy_state[2:]),
-        torch=torch.get_rng_state().numpy().tobytes(),
-    )
+    state = dict(python=random.getstate(), numpy=_numpy_state(), torch=torch.get_rng_state().numpy().tobytes())
     if device.type == "cuda":
         state["cuda"] = torch.cuda.get_rng_state(device).numpy().tobytes()
     return state
@@ -75,34 +75,50 @@ def use_own_streams(world: World) -> None:
 
 # %% ../../nbs/api/comm/40_randomness.ipynb #9b86423d
 @contextmanager
-def own_streams(world: World) -> Iterator[None]:
+def own_torch_streams(world: World) -> Iterator[int]:
+    "Inside, torch draws this rank's own numbers, from the seed that is yielded. If it does, the next seed is another."
     if world.size == 1:
-        yield
+        yield 0
         return
-    shared = random_state(world.device)
-    seed_streams(digest(crc32(shared["torch"]), world.rank), world.device)
-    seeded = random_state(world.device)
+    generators = [torch.default_generator]
+    generators += [torch.cuda.default_generators[world.device.index]] if world.device.type == "cuda" else []
+    shared = [generator.get_state() for generator in generators]
+    seed = digest(crc32(shared[0].numpy().data), world.rank)
+    seeded = [generator.manual_seed(seed).get_state() for generator in generators]
     try:
-        yield
+        yield seed
     finally:
-        has_drawn = random_state(world.device) != seeded
-        set_random_state(shared, world.device)
+        has_drawn = not all(generator.get_state().equal(state) for generator, state in zip(generators, seeded))
+        for generator, state in zip(generators, shared):
+            generator.set_state(state)
         if has_drawn:
             torch.rand((), device="cpu")
 
 
+@contextmanager
+def own_streams(world: World) -> Iterator[None]:
+    "The same for Python and NumPy too, which takes ten times as long."
+    if world.size == 1:
+        yield
+        return
+    with own_torch_streams(world) as seed:
+        shared = random.getstate(), np.random.get_state()
+        random.seed(seed)
+        seed_numpy(seed % 2**32)
+        seeded = random.getstate(), _numpy_state()
+        try:
+            yield
+        finally:
+            if (random.getstate(), _numpy_state()) != seeded:
+                torch.rand((), device="cpu")
+            random.setstate(shared[0])
+            np.random.set_state(shared[1])
+
+
 def streams_digest(device: torch.device) -> int:
     state = random_state(device)
-    return (
-        hash(
-            (
-                state["python"][1],
-                *map(crc32, (state["numpy"][1], state["torch"], state.get("cuda", b""))),
-                state["numpy"][2],
-            )
-        )
-        % 2**48
-    )
+    checksums = map(crc32, (state["numpy"][1], state["torch"], state.get("cuda", b"")))
+    return hash((state["python"][1], state["numpy"][2], *checksums)) % 2**48
 
 # %% ../../nbs/api/comm/40_randomness.ipynb #e9b65714
 @contextmanager

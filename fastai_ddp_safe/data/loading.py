@@ -6,7 +6,7 @@
 __all__ = ['Job', 'Fetcher', 'BatchTransform', 'LocalBatch', 'load', 'load_slices', 'end_pass']
 
 # %% ../../nbs/api/data/40_loading.ipynb #9b7d9876
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import closing, nullcontext, suppress
 from copy import copy
 from itertools import takewhile
@@ -30,7 +30,7 @@ from ..comm.probing import preserved
 from ..comm.process_groups import active_world
 from ..comm.randomness import own_streams, reseed, seed_streams
 from ..comm.rows import count_rows, take_rows
-from .collation import Collation, check_collation, has_own_collation, may_pad
+from .collation import Collation, Seams, check_collation, has_own_collation, may_pad
 from .global_batch import unwrapped
 from .padding import are_padded_apart, outline_of, padded_as_whole
 from .sampling import BatchRequest, item_generators, keeps_workers
@@ -151,7 +151,7 @@ class LocalBatch(NamedTuple):
     whole: bool = False
     rows: int | None = None  # the items that were asked for
     lists_rows: bool = False
-    unjoinable: Collection[int] | None = None  # as in `Collation`, if that is known
+    seams: Seams | None = None  # if they are known
     transforms: Sequence[BatchTransform] = ()  # those still to come, of which the first needs the whole batch
 
 # %% ../../nbs/api/data/40_loading.ipynb #f411c11d
@@ -204,19 +204,19 @@ def _load_and_cut(dl: Any, requests: list[BatchRequest], seed: int, world: World
             (indices, part), n = request.part_of, count_rows(batch, rows)
             start, stop = (-(-edge * n // len(indices)) for edge in (part.start, part.stop))
             batch, rows = take_rows(batch, slice(start, stop), n, lists) if stop > start else None, stop - start
-        yield LocalBatch(request.number, batch, request.whole, rows, lists, unjoinable=())
+        yield LocalBatch(request.number, batch, request.whole, rows, lists, seams={})
 
 # %% ../../nbs/api/data/40_loading.ipynb #e5615583
 def _agreed_collation(world: World, ours: Collation, has_cuts: bool) -> Collation:
     "What all ranks have found. It `depends_on_batch` only if the batches are then cut after loading."
-    depends, can_be_cut, lists_rows, places = zip(*world.all_gather("checking the collation", tuple(ours)))
-    unjoinable = tuple({place for theirs in places for place in theirs})
+    depends, can_be_cut, lists_rows, everyones = zip(*world.all_gather("checking the collation", tuple(ours)))
+    seams = dict(sorted((pair for theirs in everyones for pair in theirs.items()), reverse=True))  # any doubt wins
     if has_cuts and any(depends) and not all(can_be_cut):
         announce(
             "The loader's collation gives a row other values in a slice than in the whole batch, and its batches "
             "cannot be cut by row. Make it treat each item apart, or leave `split_batches` off with a torch loader."
         )
-    return Collation(has_cuts and any(depends) and all(can_be_cut), all(can_be_cut), any(lists_rows), unjoinable)
+    return Collation(has_cuts and any(depends) and all(can_be_cut), all(can_be_cut), any(lists_rows), seams)
 
 # %% ../../nbs/api/data/40_loading.ipynb #eb345b81
 def _pad_alike(world: World, dl: Any, fetched: dict[str, Any], lists: bool, seed: int) -> bool:
@@ -248,10 +248,10 @@ def load_slices(dl: Any, requests: list[BatchRequest], seed: int, world: World) 
         return
     dl, found = unwrapped(dl), Collation()
     checked = requests[0] if requests and has_own_collation(dl) else None
-    pads = checked is not None and may_pad(dl)
+    pads, has_workers = checked is not None and may_pad(dl), getattr(dl, "fake_l", dl).num_workers > 0
     with closing(_fetched(dl, requests, seed, world.rank, checked)) as fetching:  # type: ignore[type-var]
         for request in requests:
-            with own_streams(world):
+            with nullcontext() if has_workers else own_streams(world):  # a worker has its own
                 fetched = next(fetching)
             if request is checked:
                 found = _agreed_collation(world, Collation(*fetched["collation"]), any(r.part_of for r in requests))
@@ -263,7 +263,7 @@ def load_slices(dl: Any, requests: list[BatchRequest], seed: int, world: World) 
             first = list(takewhile(attrgetter("takes_a_slice"), transforms))
             with own_streams(world) if any(t.name not in ("noop", "noops") for t in first) else nullcontext():
                 batch = _ready(dl, fetched["batch"], world.device, first)
-            shape = fetched["rows"], found.lists_rows, found.unjoinable
+            shape = fetched["rows"], found.lists_rows, found.seams
             yield LocalBatch(request.number, batch, request.whole, *shape, transforms[len(first) :])
         else:
             next(fetching, None)  # its workers end

@@ -22,11 +22,12 @@ from ..comm.reflection import replacing
 from .options import Options
 from .start_line import counted
 from ..parallel.blocks import describe
-from ..parallel.micro_batch import MicroBatches
+from ..parallel.micro_batch import MicroBatches, leaving_room
 from ..parallel.optimizer_state import optimizer_layers
 from ..parallel.overrides import overriding
 from ..parallel.recompute import Recomputed, RecomputedStem, blocks_to_recompute, has_stem
 from ..parallel.replication import Replication
+from ..parallel.second_run import device_of
 from ..parallel.sharded_model import ShardedModel
 from ..parallel.sharded_optimizer import ShardedOptimizer
 from ..parallel.strategy import Strategy
@@ -104,6 +105,8 @@ class ActivationSavers:
                     self._take_on()
                 if self.micro_batches:
                     self.micro_batches.verdicts.clear()
+                if self.options.micro_batch == "auto":
+                    undo.enter_context(leaving_room(device_of(self.model, [])))
                 for module, wrapper in self.wrappers:
                     undo.enter_context(overriding(module, forward=torch.compiler.disable(wrapper)))
             yield

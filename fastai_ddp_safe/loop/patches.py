@@ -46,6 +46,7 @@ from ..data.global_batch import at_global_batch_size, counting_all_ranks, mark_g
 from .fit_timer import FIT_SPEED, timed_stage
 from .fresh_draws import drawing_apart
 from .stages import Loop
+import _sitebuiltins
 
 # %% ../../nbs/api/loop/50_patches.ipynb #2f7b09a2
 TRAINER = "safe_distributed_trainer"  # the learner's attribute for our callback
@@ -142,6 +143,12 @@ def _lr_find(original: Callable, learn: Learner, *args: Any, **kwargs: Any) -> A
 def _exit(original: Callable, code: Any = None) -> None:
     note_exit(code)
     original(code)
+
+
+@_around(_sitebuiltins.Quitter, "__call__")
+def _quit(original: Callable, quitter: Any, code: Any = None) -> None:
+    note_exit(code)
+    original(quitter, code)
 
 # %% ../../nbs/api/loop/50_patches.ipynb #056113b6
 @_around(fastai.text.core, "_tokenize_files")

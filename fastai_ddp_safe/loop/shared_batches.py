@@ -153,7 +153,7 @@ class SharedBatches:
         if local.whole:
             batch = to_device(world.broadcast("taking rank 0's batch", local.batch), world.device)
         else:
-            batch = view.joiner.join(local.batch, view.rows, forms, local.lists_rows, local.unjoinable)
+            batch = view.joiner.join(local.batch, view.rows, forms, local.lists_rows, local.seams)
         return local._replace(batch=self._transformed(batch, local), rows=rows if local.whole else sum(view.rows))
 
     def _note_model(self, models: list[float]) -> None:

@@ -125,7 +125,7 @@ def _run_training_pass(training: Fit, stage: Stage) -> None:
 # %% ../../nbs/api/loop/40_stages.ipynb #f8f62311
 def _all_evaluate(world: World, learn: Learner, in_fit: bool) -> bool:
     "Whether every rank is evaluating the same weights on the same data."
-    place_learner(learn, world.device, again=in_fit)
+    place_learner(learn, world.device)
     place_loader(learn.dl, world.device)
     if in_fit:
         return True

@@ -12,6 +12,7 @@ from collections.abc import Callable, Mapping
 import torch
 from torch import nn
 from torch.nn.modules.batchnorm import _BatchNorm
+
 from ..comm.reflection import forward_of
 
 # %% ../../nbs/api/parallel/83_blocks.ipynb #b891ac0b
@@ -58,9 +59,10 @@ class _Census:
 def outermost(model: nn.Module, wanted: Callable[[nn.Module], bool]) -> dict[str, nn.Module]:
     "The `wanted` modules below `model` that lie in no other one, by name, in the model's order."
     found: dict[str, nn.Module] = {}
+    inside = ""  # the last one found. Its descendants come straight after it.
     for name, module in model.named_modules():
-        if name and not name.startswith(tuple(f"{outer}." for outer in found)) and wanted(module):
-            found[name] = module
+        if name and not (inside and name.startswith(inside)) and wanted(module):
+            found[name], inside = module, f"{name}."
     return found
 
 

@@ -15,8 +15,9 @@ from torch.nn.modules.batchnorm import _BatchNorm
 from ..cluster.announcements import announce
 from ..comm.collectives import World
 from ..comm.reflection import named_tensors
+from ..comm.tensors import plain
 from .batchnorm import synced_batchnorm
-from .replicas import adopt_tensors
+from .replicas import drifted
 from .row_mixing import renormalising
 from .sentence_encoder import counting_all_rows, is_sentence_encoder
 
@@ -46,7 +47,9 @@ class Layers:
 # %% ../../nbs/api/parallel/28_layers.ipynb #b16e569d
 def align_buffers(world: World, modules: Mapping[str, nn.Module]) -> None:
     layers = {name: m for prefix, root in modules.items() for name, m in root.named_modules(prefix=prefix)}
-    for name in adopt_tensors(world, "comparing buffers", named_tensors(modules, buffers=True)):
+    buffers = named_tensors(modules, buffers=True)
+    for name in drifted(world, buffers):
+        world.broadcast_tensor(name, plain(buffers[name].detach()))
         if not isinstance(layers.get(name.rpartition(".")[0]), _BatchNorm):
             announce(f"The buffer `{name}` came to differ between the ranks, so rank 0's is kept after each epoch.")
 

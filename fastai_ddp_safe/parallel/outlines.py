@@ -6,7 +6,7 @@
 __all__ = ['has_axes', 'opaque_kind', 'plain_form', 'RowsFound', 'locate_rows', 'Joiner']
 
 # %% ../../nbs/api/parallel/16_outlines.ipynb #6833e92b
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Sequence
 from enum import Enum
 from itertools import count
 from numbers import Number
@@ -21,6 +21,7 @@ from ..comm.checksums import checksums
 from ..comm.messages import label_digest
 from ..comm.rows import is_row_list, map_parts, parts_in
 from ..comm.tensors import like, plain, tensors_in
+from ..data.collation import Seams
 from .slices import Share, SliceStore, new_slice
 from .transitions import Split
 
@@ -85,6 +86,9 @@ def _told(part: Any, rows: int) -> Any:
     return part if is_row_list(part, rows, True) else None
 
 # %% ../../nbs/api/parallel/16_outlines.ipynb #7041e048
+_NO_SEAMS: Seams = {}
+
+
 class Joiner:
     "Makes whole values of the ranks' parts. It remembers where the rows were, and the `opaque` kinds that it has met."
 
@@ -104,17 +108,17 @@ class Joiner:
         rows: tuple[int, ...],
         forms: list[float],
         lists_rows: bool = False,
-        unjoinable: Collection[int] | None = (),
+        seams: Seams | None = _NO_SEAMS,
         scalar: Callable[[Tensor], Tensor] = lambda t: t,
     ) -> Any:
-        "`unjoinable` has the places of the tensors that are known not to add up, or is None if that is not known."
+        "With no `seams` at all, only a tensor with one entry for each row is taken to join."
         self.store.operations += 1
         is_plain, places = all(forms) and len(set(forms)) == 1, count()
         told = {} if is_plain else self._exchange(value, rows[self.world.rank], lists_rows)
 
         def whole(path: tuple, part: Any) -> Any:
             if has_axes(part):
-                return self._slice(path, part, next(places), rows, told.get(path), unjoinable)
+                return self._slice(path, part, next(places), rows, told.get(path), seams)
             if kind := opaque_kind(part) if path not in told else None:
                 self.opaque.add(kind)
             if isinstance(part, Tensor) and not kind:
@@ -142,15 +146,18 @@ class Joiner:
         return {path: [theirs[path] for theirs in told] for path in told[0]}
 
     def _slice(
-        self, path: tuple, own: Tensor, place: int, rows: tuple, told: list | None, unjoinable: Collection[int] | None
+        self, path: tuple, own: Tensor, place: int, rows: tuple, told: list | None, seams: Seams | None
     ) -> Tensor:
         found, counts = RowsFound(0, True, True), rows
+        axis, joins = (seams or {}).get(place, (None, True))
         if told:
-            if told[0].checksum is not None and len(set(map(repr, told))) == 1:
+            if axis is None and told[0].checksum is not None and len(set(map(repr, told))) == 1:
                 return own
             found = locate_rows([outline.shape for outline in told], rows, self.axes.get(path, 0))
+            if axis is not None and len({outline.shape for outline in told}) == 1:
+                found = RowsFound(axis, False, True)  # another axis may have as many entries as there are rows
             counts, self.axes[path] = tuple(outline.shape[found.axis] for outline in told), found.axis
-        joins = found.fits and (found.is_exact if unjoinable is None else place not in unjoinable)
+        joins = joins and found.fits and (found.is_exact or seams is not None)
         self.all_join &= joins
         share = Share(self.store, own, Split(self.world, found.axis, counts), joins)
         self.store.hold(share, place)

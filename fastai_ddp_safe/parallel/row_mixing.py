@@ -82,8 +82,9 @@ class _Watch(TorchFunctionMode):
 
     in_batchnorm = needs_all_rows = renormalises = False
 
-    def __init__(self) -> None:
+    def __init__(self, gates: list[tuple[Tensor, Tensor]]):
         super().__init__()
+        self.gates = gates
         self.rows = 0  # of the run in progress
         self.made = WeakValueDictionary[int, Tensor]()  # its tensors that have the rows, or come from such
         self.chunked: set[int] = set()  # the `rows` of each run that has cut its rows into chunks
@@ -153,7 +154,8 @@ def _attributes(module: nn.Module) -> dict[tuple, Any]:
         for name, layer in module.named_modules()
         for key, held in vars(layer).items()
         if key not in _OF_EVERY_MODULE and not callable(held) and not key.startswith("_safe_distrib")
-        for path, value, _ in values_in([held], attribute=True)
+        for path, value, *_ in ([((0,), held)] if is_value(held) else values_in([held], attribute=True))
+        if not isinstance(value, nn.Parameter)
     }
 
 
@@ -184,17 +186,23 @@ class _Run(NamedTuple):
     draws: bool  # from a generator other than torch's own
 
 # %% ../../nbs/api/parallel/20_row_mixing.ipynb #833a82a5
-def _open_gates(module: nn.Module) -> None:
-    "A weight that starts at zero would hide the layers before it."
-    for p in module.parameters():
-        if p.is_leaf and p.is_floating_point() and p.numel() and abs(float(p.detach()[(0,) * p.ndim])) < 1e-4:
-            if p.detach().abs().max() < 1e-4:
-                try_value(p, torch.arange(1, p.numel() + 1, device=p.device).sin().div(10).view(p.shape))
+def _is_near_zero(p: Tensor) -> bool:
+    "The first value that this rank holds settles it for most weights."
+    held = plain(p).detach()
+    return not (held.numel() and abs(float(held[(0,) * p.ndim])) >= 1e-4) and bool(p.detach().abs().max() < 1e-4)
+
+
+def _open_gates(module: nn.Module) -> list[tuple[Tensor, Tensor]]:
+    "Other values for the weights that start at zero, which would hide the layers before them."
+    closed = [p for p in module.parameters() if p.is_leaf and p.is_floating_point() and p.numel() and _is_near_zero(p)]
+    return [(p, torch.arange(1, p.numel() + 1, device=p.device).sin().div(10).view(p.shape)) for p in closed]
 
 
 def _run(module: nn.Module, call: Callable[[], Any], rows: int, preserving: Preserver, times: int) -> _Run:
+    watch = _watches[-1]
     with preserving() as may_have_changed, without_noise():
-        _open_gates(module)
+        for p, value in watch.gates:
+            try_value(p, value.clone())
         for layer in filter(is_recurrent, module.modules()):
             layer.reset()  # type: ignore[operator]
         before = _attributes(module) | _state(module)
@@ -206,9 +214,10 @@ def _run(module: nn.Module, call: Callable[[], Any], rows: int, preserving: Pres
             }
             return _copies({path: value for path, value in now.items() if path not in same})
 
-        watch, generators = _watches[-1], preserving.generator_states()
+        generators = preserving.generator_states()
         watch.rows, watch.made = rows, WeakValueDictionary()
-        output = [call() for _ in range(times)][-1]
+        with watch:
+            output = [call() for _ in range(times)][-1]
         returned, left = {path: value for path, value, _ in values_in([output])}, _attributes(module)
         escaped = watch.escaped([*returned.values(), *left.values(), *_state(module).values()])
         left = {path: value for path, value in left.items() if not _is_carried(module, path, value)}
@@ -268,14 +277,14 @@ def _examine(
 @contextmanager
 def _examining(module: nn.Module, device: torch.device, batchnorm: bool) -> Iterator[_Watch]:
     with ExitStack() as stack:
-        _watches.append(watch := _Watch())
+        _watches.append(watch := _Watch(_open_gates(module)))
         stack.callback(_watches.pop)
         for layer in () if batchnorm else module.modules():
             if isinstance(layer, _BatchNorm):
                 stack.enter_context(overriding(layer, forward=watch.around_batchnorm))
         if device.type == "cuda":
             stack.enter_context(without_tf32())
-        for context in (without_hooks(module), torch.no_grad(), warnings.catch_warnings(), watch):
+        for context in (without_hooks(module), torch.no_grad(), warnings.catch_warnings()):
             stack.enter_context(context)
         warnings.simplefilter("ignore")
         yield watch

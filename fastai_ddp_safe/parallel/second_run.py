@@ -51,7 +51,10 @@ class Draws:
         self.device, self.generators = device, generators
         self.backend: Any = None if device.type == "cpu" else torch.get_device_module(device)
         self.host, self.own = random_state(torch.device("cpu")), [generator.get_state() for generator in generators]
-        self.own += [self.backend.get_rng_state(device)] if self.backend else []
+        if self.backend:
+            self.own.append(self.backend.get_rng_state(device))
+            # Setting the state has cuDNN's recurrent layers take a new seed from it, as they will in the second run
+            self.backend.set_rng_state(self.own[-1], device)
 
     def now(self) -> "Draws":
         return Draws(self.device, self.generators)

@@ -143,7 +143,7 @@ class SliceStore:
             self.view.note_gather(plain(share.whole).nbytes, time.perf_counter() - started)  # type: ignore[arg-type]
 
     def is_on_the_steps_thread(self) -> bool:
-        return threading.get_ident() == self.thread or torch._C._current_autograd_node() is not None
+        return threading.get_ident() == self.thread
 
     def _wait_for(self, share: Share, seconds: float = 60) -> None:
         "Another thread must not use the connections, but what it holds is gathered within two steps."

@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from itertools import count
+from types import SimpleNamespace
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
@@ -21,7 +22,7 @@ from torch import Tensor, nn
 from ..cluster.default_group import default_group
 from ..comm.callbacks import is_known_loss, is_per_rank
 from ..comm.probing import hook_tables, outside_hooks
-from ..comm.reflection import Part
+from ..comm.reflection import Part, replacing
 from ..comm.rows import is_row_list, map_parts, parts_in
 from ..comm.tensors import like, of_type, plain, tensors_in
 from .layers import Layers
@@ -153,6 +154,17 @@ def _agreed(everyones: list[Verdict]) -> Verdict:
 STEADY, CHANGED, HOOKED = range(3)
 
 
+_stock_call, _installed = nn.Module._call_impl, SimpleNamespace(calls=None)
+_UNSPLIT = Mode.SLICE, Mode.WHOLE
+
+
+def _call_module(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+    "In the place of torch's own, for the length of a pass."
+    if torch.compiler.is_compiling() or _installed.calls[0].set_mode in _UNSPLIT:
+        return _stock_call(module, *args, **kwargs)
+    return _installed.calls[1](module, partial(_stock_call, module), *args, **kwargs)
+
+
 class SplitCalls:
     "Takes each call of a module that the script makes in one pass. With `is_watched`, the script may read attributes."
 
@@ -165,10 +177,10 @@ class SplitCalls:
 
     @contextmanager
     def installed(self) -> Iterator[None]:
-        view, stock = self.view, self.view.stock_call
-        call = torch.compiler.disable(self._call)
-        view.split_call = lambda module, *args, **kwargs: call(module, partial(stock, module), *args, **kwargs)
+        view, call = self.view, torch.compiler.disable(self._call)
         with ExitStack() as undo:
+            undo.enter_context(replacing(nn.Module, "_call_impl", _call_module))
+            undo.enter_context(replacing(_installed, "calls", (view, call)))
             for layer in view.learn.model.modules():
                 if layer._compiled_call_impl is not None:  # `Module.compile` goes round the class's method
                     undo.enter_context(overriding(layer, _compiled_call_impl=partial(call, layer)))
@@ -282,7 +294,7 @@ class SplitCalls:
             self.layers.take_on({type(module).__name__: module})
         args, kwargs = own = view.own_part(arguments, rows.cuts)
         copies = _copies_of_wholes(arguments, own, rows.splits)
-        with view.on_slice():
+        with view.on_slice(only_torch_draws=isinstance(verdict, Findings)):
             output = forward(*args, **kwargs)
         for whole, copy, version, split in copies:
             if copy._version != version:  # as after an activation in place

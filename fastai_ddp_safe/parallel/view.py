@@ -24,13 +24,13 @@ from torch import Tensor, nn
 from ..comm.collectives import World
 from ..comm.probing import storage_of
 from ..comm.process_groups import active_world
-from ..comm.randomness import own_streams
+from ..comm.randomness import own_streams, own_torch_streams
 from ..comm.reflection import replacing
 from ..comm.rows import is_row_list, map_parts
 from ..comm.tensors import Sharded, like, tensors_in
 from .operators import CASTS, FROM_THE_MASK, Call, Rule, is_in_place, rule_for
 from .outlines import Joiner, has_axes
-from .slices import Share, Slice, new_slice, store_of, wholes
+from .slices import Share, Slice, map_slices, new_slice, store_of, wholes
 from .transitions import Split, broadcast, cut, whole_mean
 
 # %% ../../nbs/api/parallel/18_view.ipynb #012cac9e
@@ -82,8 +82,7 @@ class GlobalView:
         self.in_per_rank = False
         self.reduces_later = False  # a backward now leaves the averaging to the step
         self.called: dict[nn.Module, None] = {}  # the modules that were split in this step
-        self.stock_call = self.split_call = nn.Module._call_impl
-        self._mode: Mode | None = Mode.WHOLE  # None in a backward
+        self.set_mode: Mode | None = Mode.WHOLE  # by `in_mode`; None in a backward
         self._spans: list[tuple[range, Mode]] = []  # the numbers of the nodes that each call has made
 
     def start_step(self) -> None:
@@ -93,7 +92,7 @@ class GlobalView:
     @property
     def mode(self) -> Mode:
         "What a backward computes again, as activation checkpointing does, has the mode that it had in the forward."
-        mode = self._mode if self.store.is_on_the_steps_thread() else Mode.WHOLE
+        mode = self.set_mode if self.store.is_on_the_steps_thread() else Mode.WHOLE
         if mode is None:
             number = node._sequence_nr() if (node := torch._C._current_autograd_node()) else -1
             mode = next((theirs for numbers, theirs in self._spans if number in numbers), Mode.SCRIPT)
@@ -105,20 +104,18 @@ class GlobalView:
 
     @contextmanager
     def in_mode(self, mode: Mode | None) -> Iterator[None]:
-        "Modules are called in torch's own way, unless they may have to be split."
-        before, first = (self._mode, nn.Module._call_impl), torch.autograd._get_sequence_nr()
-        from_the_script, self._mode = self.mode is Mode.SCRIPT, mode
-        nn.Module._call_impl = self.split_call if mode in (Mode.SCRIPT, None) else self.stock_call  # type: ignore[method-assign]
+        before, first = self.set_mode, torch.autograd._get_sequence_nr()
+        from_the_script, self.set_mode = self.mode is Mode.SCRIPT, mode
         try:
             yield
         finally:
-            self._mode, nn.Module._call_impl = before  # type: ignore[method-assign]
+            self.set_mode = before
             if mode and from_the_script:
                 self._spans.append((range(first, torch.autograd._get_sequence_nr()), mode))
 
     @contextmanager
-    def on_slice(self) -> Iterator[None]:
-        with self.in_mode(Mode.SLICE), own_streams(self.world):
+    def on_slice(self, only_torch_draws: bool = False) -> Iterator[None]:
+        with self.in_mode(Mode.SLICE), (own_torch_streams if only_torch_draws else own_streams)(self.world):
             yield
 
     @contextmanager
@@ -258,6 +255,8 @@ def _plan(name: str, args: tuple, kwargs: dict) -> tuple[Call, Rule, list[Share]
     ]
     if not (lazy := [t for _, t in given if _is_lazy(t)]):
         return None
+    if any(isinstance(t, Slice) and not _is_lazy(t) for _, t in given):  # its shape may have been changed in place
+        return _plan(name, *map_slices(lambda t: t if _is_lazy(t) else wholes(t), (args, kwargs)))
     first = lazy[0]._share
     call = Call(name, args, kwargs, first.split, first.own.ndim, bool(args) and args[0] is lazy[0])
     rule = None if first.own.is_complex() else rule_for(call)
@@ -280,13 +279,11 @@ def _own_arguments(call: Call, rule: Rule) -> tuple[list, dict]:
     return map_parts(own, (call.args, call.kwargs))
 
 
-def _cast(call: Call, func: Callable, own: Tensor) -> tuple[bool, bool]:
-    "Whether the call is a cast that changes nothing, and whether it is one to another device."
+def _changes_nothing(call: Call, func: Callable, own: Tensor) -> bool:
     if call.name not in CASTS or "memory_format" in call.kwargs or tensors_in(call.args[1:]):
-        return False, False
+        return False
     nothing = torch.empty(0, dtype=own.dtype, device=own.device)
-    result = func(nothing, *call.args[1:], **call.kwargs)
-    return result is nothing, getattr(result, "device", own.device) != own.device
+    return func(nothing, *call.args[1:], **call.kwargs) is nothing
 
 
 def _replay(func: Callable, args: tuple, kwargs: dict, result: int, with_grad: bool, whole: Tensor) -> Tensor:
@@ -314,25 +311,27 @@ def _as_slices(view: GlobalView, func: Callable, call: Call, rule: Rule, shares:
     return map_parts(as_slice, own)
 
 # %% ../../nbs/api/parallel/18_view.ipynb #16b1695e
+_past_subclasses = torch._C.DisableTorchFunctionSubclass  # on fastai's types, even reading a shape is slow
+
+
 def _name_of(share: Share) -> Any:
     return share.key or (share.base and _name_of(share.base), share.split.axis, share.split.counts)
 
 
 def _apply(view: GlobalView, name: str, func: Callable, args: tuple, kwargs: dict) -> Any:
     while True:
-        if (plan := _plan(name, args, kwargs)) is None:
+        with _past_subclasses():
+            plan = _plan(name, args, kwargs)
+        if plan is None:
             return NotImplemented
         call, rule, shares = plan
-        changes_nothing, moves = _cast(call, func, shares[0].own)
-        if changes_nothing:
+        if _changes_nothing(call, func, shares[0].own):
             return args[0]
-        if moves and shares[0].own.requires_grad:  # each device's backward has a thread, and theirs would race
-            return NotImplemented
         is_masked = rule.counts == FROM_THE_MASK
         if rule.is_view or not (view.needs_vote or is_masked):
             break
         sizes = [math.prod(share.split.whole_shape(share.own)) * share.own.element_size() for share in shares]
-        if max(sizes) <= SMALL and all(share.joins for share in shares):
+        if max(sizes) <= SMALL and rule.result is not None and all(share.joins for share in shares):
             return NotImplemented
         chosen = int(_own_arguments(call, rule)[0][1].sum()) if is_masked else 0
         votes = view.poll(f"applying {name} to {list(map(_name_of, shares))}", Urgency.OPERATOR, chosen)
@@ -343,6 +342,7 @@ def _apply(view: GlobalView, name: str, func: Callable, args: tuple, kwargs: dic
             break
     view.store.operations += not rule.is_view
     own_args, own_kwargs = _own_arguments(call, rule)
-    with own_streams(view.world) if name == "dropout" else nullcontext():
+    with own_torch_streams(view.world) if name == "dropout" else nullcontext():
         own = rule.run(func, *own_args, **own_kwargs) if rule.run else func(*own_args, **own_kwargs)
-    return args[0] if is_in_place(call) else _as_slices(view, func, call, rule, shares, own)
+    with _past_subclasses():
+        return args[0] if is_in_place(call) else _as_slices(view, func, call, rule, shares, own)

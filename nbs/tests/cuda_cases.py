@@ -5,6 +5,8 @@ python nbs/tests/cuda_cases.py --pretend 2   on the CPU, with two pretend GPUs
 """
 
 import argparse
+import gc
+import multiprocessing
 import os
 import sys
 import time
@@ -18,7 +20,7 @@ from unittest.mock import patch
 import torch
 import torch.distributed as dist
 from accelerate import InitProcessGroupKwargs
-from cases import each, fit
+from cases import announcements, each, fit
 from crashes import rerun
 from fastai.vision.all import SGD, Callback, DataLoaders, GradientClip, Learner, TfmdDL, noop, set_seed
 from fastcore.test import ExceptionExpected
@@ -416,6 +418,253 @@ def safe_launch_after_cuda():
         learn.fit(1)
 
     run_ranks(launch, 0)
+
+
+def is_pretend():
+    return "PRETEND_GPUS" in os.environ
+
+
+@case
+def same_exchanges():
+    "A fit makes as many votes and as many calls on the device group on a GPU as on a CPU."
+
+    def exchanges():
+        counts = []
+        for options in (dict(device="cpu"), on_first_gpu()):
+            learn = toy_learner(toy_dls(54), cbs=Callback(after_loss=lambda cb: cb.pred.std()))
+            with context(learn, **options):
+                before = (progress := learn.safe_distributed_trainer.loop.world.progress).position
+                learn.fit(2)
+                counts.append((progress.position.votes - before.votes, progress.position.calls - before.calls))
+        return counts
+
+    for outcome in run_ranks(exchanges):
+        assert outcome.value[0] == outcome.value[1], outcome.value
+
+
+class Graphs(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.node, self.head = nn.Linear(6, 4), nn.Linear(4, 3)
+
+    def forward(self, nodes, edges, owner):
+        h = self.node(nodes)
+        h = h.index_add(0, edges[:, 1], h[edges[:, 0]].tanh())
+        return self.head(h.new_zeros(int(owner.max()) + 1, 4).index_add(0, owner, h))
+
+
+def as_graphs(items):
+    "Each row becomes three nodes in a chain."
+    nodes = torch.cat([torch.stack([x, x / 2, -x]) for x, _ in items])
+    edges = torch.tensor([[3 * i + j, 3 * i + j + 1] for i in range(len(items)) for j in (0, 1)])
+    return nodes, edges, torch.arange(len(nodes)) // 3, torch.stack([torch.as_tensor(y) for _, y in items])
+
+
+def as_bags(items):
+    words = torch.stack([x for x, _ in items]).abs().mul(3).long().flatten()
+    return words, torch.arange(0, len(words), 6), torch.stack([torch.as_tensor(y) for _, y in items])
+
+
+@case
+def no_bad_index():
+    "No check gives a kernel a bad index or range, in valid scripts that invite it."
+
+    def train(model, collate=None, change=lambda y: y, **options):
+        items = [[(x, change(y)) for x, y in rows(n, n)] for n in (24, 8)]
+        make = partial(torch.utils.data.DataLoader, collate_fn=collate)
+        dls = DataLoaders(make(items[0], train_bs(6)), make(items[1], 4))
+        dls._device = torch.device("cuda", 0)
+        learn = toy_learner(dls, model(), metrics=None, **options)
+        return fit(learn, 1, checkpoint_dir=f"checkpoints {next(names)}", **on_first_gpu())
+
+    def shuffled(cb):
+        cb.learn.xb = cb.x, torch.arange(len(cb.x), device=cb.x.device).flip(0)
+
+    class Mixes(nn.Linear):
+        def forward(self, x, order=None):
+            return super().forward(x if order is None else x + x[order])
+
+    def mapped(cb):
+        cb.learn.yb = (cb.y - 10,)
+
+    def squashed(cb):
+        cb.learn.pred = cb.pred.sigmoid()[:, 0]
+
+    linear, names = partial(nn.Linear, 6, 3), iter(range(9))
+    cases = each(
+        graphs=partial(train, Graphs, as_graphs),
+        bags=partial(train, partial(nn.EmbeddingBag, 20, 3), as_bags),
+        rows=partial(train, partial(Mixes, 6, 3), cbs=Callback(before_batch=shuffled)),
+        labels=partial(train, linear, change=lambda y: y + 10, cbs=Callback(before_batch=mapped)),
+        sigmoid=partial(
+            train, linear, change=lambda y: y.float() / 2, loss_func=nn.BCELoss(), cbs=Callback(after_pred=squashed)
+        ),
+    )
+    same_as_one_process(cases, [2])
+
+
+@case
+def gradient_penalty():
+    "The nodes that a backward makes are ordered among the forward's alike, though one rank has made many more."
+
+    def train():
+        def penalty(cb):
+            if not cb.training:
+                return
+            x = cb.x.detach().requires_grad_()
+            (slope,) = torch.autograd.grad(cb.model(x).tanh().sum(), x, create_graph=True)
+            cb.learn.loss_grad = cb.loss_grad + slope.square().mean()
+
+        for _ in range(0 if rank() else 3000):
+            torch.ones(1, requires_grad=True) * 2
+        if rank():  # and the other has had its own backwards
+            x = torch.ones(1, device="cuda:0", requires_grad=True)
+            for _ in range(300):
+                torch.autograd.grad(x * x, x, create_graph=True)
+        return fit(toy_learner(toy_dls(24).to("cuda:0"), cbs=Callback(after_loss=penalty)), 1, **on_first_gpu())
+
+    same_as_one_process(train, [2])
+
+
+class Recurrent(nn.LSTM):
+    def forward(self, x):
+        return super().forward(x.view(-1, 3, 2))[0].flatten(1)
+
+
+@case
+def recurrent_dropout():
+    "Under `micro_batch` and `recompute`, the second run of an LSTM has the masks of its first."
+
+    def outputs(**options):
+        class Noted(Recurrent):
+            def forward(self, x):
+                Noted.seen.append((y := super().forward(x)).detach().cpu())
+                return y
+
+        Noted.seen = []
+        blocks = [nn.Sequential(Noted(2, 2, 2, batch_first=True, dropout=0.5), nn.Tanh()) for _ in range(2)]
+        learn = toy_learner(toy_dls(16, bs=8), nn.Sequential(*blocks, nn.Linear(6, 3)))
+        note = Callback(
+            before_backward=lambda cb: marks.append(len(Noted.seen)),
+            after_backward=lambda cb: marks.append(len(Noted.seen)),
+        )
+        marks = []
+        fit(learn, 1, note, device="cuda:0", **options)
+        again = Noted.seen[marks[-2] : marks[-1]]
+        return [any(t.equal(first) for first in Noted.seen[marks[1] : marks[-2]]) for t in again]
+
+    for repeats in run_ranks(lambda: [outputs(micro_batch=4), outputs(recompute=True)], 0)[0].value:
+        assert repeats and all(repeats), repeats
+
+
+@case
+def rounding_and_dropout():
+    "TF32 and the fused dropout mislead no check, and a layer may use `cudnn.flags`."
+
+    def cudnn():
+        return sys.modules["torch.backends.cudnn"]  # which cannot be pickled
+
+    class Flagged(nn.Conv1d):
+        def forward(self, x):
+            Flagged.rows.add(len(x) * self.training)
+            with cudnn().flags(enabled=True, allow_tf32=cudnn().allow_tf32):
+                return super().forward(x[:, None]).flatten(1)
+
+    def train(**options):
+        Flagged.rows = set()
+        blocks = [nn.Sequential(nn.Linear(4, 4), nn.Dropout(), nn.Tanh()) for _ in range(2)]
+        learn = toy_learner(toy_dls(24, bs=6), nn.Sequential(Flagged(1, 1, 3), *blocks, nn.Linear(4, 3)))
+        with context(learn, **on_first_gpu(), **options):
+            learn.fit(1)
+            assert max(Flagged.rows) <= 6, Flagged.rows
+            assert (report := learn.verify_distrib()), report
+        assert cudnn().allow_tf32
+
+    run_ranks(lambda: [train(), train(micro_batch=2), train(shard="model")])
+
+
+@case
+def sums_in_any_order():
+    "Class centres that every rank adds up from the whole batch differ by rounding alone, which is no drift."
+
+    def train():
+        def update(cb):
+            if cb.training:
+                cb.model.centres.data.index_add_(0, cb.y, cb.pred.detach() / 7)
+                cb.model.totals.scatter_add_(0, cb.y, cb.pred.detach()[:, 0] / 7)
+
+        learn = toy_learner(toy_dls(96, bs=16).to("cuda:0"), cbs=Callback(after_batch=update))
+        learn.model.centres = nn.Parameter(torch.ones(3, 3), requires_grad=False)
+        learn.model.register_buffer("totals", torch.ones(3))
+        return fit(learn, 2, **on_first_gpu())
+
+    assert not announcements(same_as_one_process(train, [2]))
+
+
+@case
+def late_exit():
+    "A rank that is done waits for one that works on alone, and leaves no thread for Python to shut down beneath."
+
+    def leave():
+        from fastai_ddp_safe.comm import process_groups
+
+        fit(toy_learner(toy_dls(8)), 1)
+        time.sleep(0 if rank() else 2)
+        with patch.object(process_groups, "GRACE", 0.5):
+            process_groups._destroy_at_exit()
+        assert not dist.is_initialized()
+
+    run_ranks(leave, min(gpus(), 2))
+
+
+@case
+def room_for_libraries():
+    '`micro_batch="auto"` leaves cuBLAS its workspace, with a batch that would just fit and with one that would not.'
+
+    def train(size):
+        if is_pretend():
+            from pretend_gpus.quirks import Memory
+
+            Memory.size, Memory.workspace = size, size // 25
+            torch.cuda.empty_cache()
+        model = nn.Sequential(nn.Linear(6, 200), *(nn.Tanh() for _ in range(12)), nn.Linear(200, 3))
+        fit(toy_learner(toy_dls(64, 4, 32), model), 1, micro_batch="auto", device="cuda:0")
+        assert torch.cuda.get_per_process_memory_fraction() == 1
+
+    run_ranks(lambda: [train(size) for size in range(250_000, 500_000, 50_000)], 0)
+    run_ranks(lambda: fit(toy_learner(toy_dls(8), nn.Linear(6, 3)), 1, micro_batch="auto", device="cpu"), 0)
+
+
+@case
+def workers_leave_cuda_alone():
+    "No CUDA event is garbage when a worker is forked, and a spawned one does not start CUDA by its import."
+
+    def garbage_events():
+        gc.set_debug(gc.DEBUG_SAVEALL)
+        gc.collect()
+        gc.set_debug(0)
+        found.append(sum(isinstance(obj, torch.cuda.Event) for obj in gc.garbage))
+        gc.garbage.clear()
+
+    def train():
+        gc.disable()
+        os.register_at_fork(before=garbage_events)
+        learn = toy_learner(DataLoaders(*(TfmdDL(rows(24, n), bs=4, num_workers=1) for n in (1, 2))))
+        with context(learn, **on_first_gpu()):
+            learn.fit(2), learn.fit(1)
+        return found
+
+    def as_a_spawned_worker():
+        from fastai_ddp_safe.cluster.environment import prepare_process
+
+        multiprocessing.current_process()._inheriting = True  # as while it imports the script
+        os.environ.update(RANK="0", WORLD_SIZE="2")
+        prepare_process()
+        assert not torch.cuda.is_initialized()
+
+    found = []
+    assert all(set(outcome.value) == {0} for outcome in run_ranks(train))
+    run_ranks(as_a_spawned_worker, 0)
 
 
 def passes(name):

@@ -1,9 +1,8 @@
 """GPUs for a machine that has none. The harness installs them in each process whose environment sets `PRETEND_GPUS`.
 
 The package then takes its CUDA branches, unchanged. The values are computed by the CPU, and travel over gloo. So this
-shows a tensor on the wrong device, a copy that is read too early and a wrong use of an operator. It cannot show a fault
-of a real kernel, of a driver or of NCCL. Autocast follows the CPU's rules, and the backward stays in its caller's
-thread.
+shows a tensor on the wrong device, a copy that is read too early and a wrong use of an operator, and it has CUDA's
+`quirks`. It cannot show a fault of a real kernel, of a driver or of NCCL. Autocast follows the CPU's rules.
 """
 
 import atexit
@@ -17,7 +16,7 @@ from pathlib import Path
 
 from strict_mode import Operators, separate_cpus
 
-from . import kernels, nccl, runtime
+from . import kernels, nccl, quirks, runtime
 
 _HERE = Path(__file__).resolve().parent
 
@@ -64,6 +63,7 @@ def install():
     _follow_threads()
     nccl.install()
     kernels.install()
+    quirks.install()
     paths = [str(_HERE / "startup"), str(_HERE.parent)]
     sys.path[:0] = paths
     os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [*paths, os.environ.get("PYTHONPATH")]))

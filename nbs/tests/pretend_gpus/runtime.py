@@ -8,9 +8,10 @@ from weakref import WeakSet
 
 import torch
 import torch.cuda.nccl
-from strict_mode import HOST, home, homes, storage
+from strict_mode import HOST, home, homes, storage, tensors
 from torch import Tensor
 
+from . import quirks
 from .kernels import KERNELS
 
 _gpus = SimpleNamespace(generators=(), finished=0)
@@ -50,7 +51,7 @@ def _drawing_from(generator):
     try:
         yield
     finally:
-        generator.set_state(torch.get_rng_state())
+        torch.Generator.set_state(generator, torch.get_rng_state())
         torch.set_rng_state(hosts)
 
 
@@ -60,16 +61,28 @@ def _is_late_copy(op, args, kwargs, device):
     return op is torch.ops.aten.copy_.default and args[2:] == (True,) and args[1].is_cuda and args[0].is_pinned()
 
 
+def _on_the_gpu(op, args, kwargs):
+    try:
+        result = quirks.rounded(op, args, op(*quirks.in_any_order(op, args), **kwargs))
+    except (IndexError, RuntimeError) as error:
+        quirks.assert_on_the_device(op, error)
+        raise
+    if quirks.Memory.size:
+        new = [held for held in map(storage, tensors(result)) if held is not None and held not in homes]
+        quirks.Memory.claim(op, _allocated() + sum(held.nbytes() for held in new))
+    return result
+
+
 def run(op, args, kwargs, device):
     "Run an operator whose result goes to `device`."
     if device.type == "cuda" and torch.Tag.nondeterministic_seeded in op.tags:
         if any(isinstance(value, torch.Generator) for value in (*args, *kwargs.values())):
             raise RuntimeError("Expected a 'cuda' device type for generator but found 'cpu'")
-        with _drawing_from(_gpus.generators[device.index]):
-            return op(*args, **kwargs)
+        with _drawing_from(_gpus.generators[device.index].drawn_from()):
+            return _on_the_gpu(op, args, kwargs)
     if device.type != "cuda" and op.overloadpacket.__name__ in KERNELS:
         raise NotImplementedError(f"{op} has no kernel for the CPU")
-    result = op(*args, **kwargs)
+    result = _on_the_gpu(op, args, kwargs) if device.type == "cuda" else op(*args, **kwargs)
     if _is_late_copy(op, args, kwargs, device):  # until someone waits for it, the host's memory holds rubbish
         _in_flight.append((time.perf_counter(), result.data, result.clone()))
         result.data.fill_(torch.nan if result.is_floating_point() else 113)
@@ -192,7 +205,7 @@ def _cuda_attributes(count):
         is_current_stream_capturing=stream.is_capturing,
         memory_allocated=_allocated,
         max_memory_allocated=_allocated,
-        empty_cache=lambda: None,
+        **quirks.Memory.attributes(_allocated),
     )
 
 
@@ -227,7 +240,7 @@ def _set(owner, attributes):
 
 
 def install(count):
-    _gpus.generators = tuple(torch.Generator() for _ in range(count))
+    _gpus.generators = tuple(quirks.Generator() for _ in range(count))
     _set(Tensor, _tensor_attributes())
     _set(torch.cuda, _cuda_attributes(count))
     _set(torch.accelerator, _accelerator_attributes())
