@@ -7,11 +7,13 @@ __all__ = ['run', 'split_at_script', 'main']
 
 # %% ../nbs/api/cli.ipynb #434d4047
 import argparse
+import logging
 import os
 import signal
 import sys
 from collections.abc import Iterator, Sequence
 from contextlib import nullcontext, suppress
+from importlib.util import find_spec
 from itertools import count
 from pathlib import Path
 from types import FrameType
@@ -26,11 +28,9 @@ from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
 from torch.distributed.elastic.rendezvous import RendezvousError
 from torch.distributed.launcher.api import elastic_launch
 
-from .checkpoint.listing import list_checkpoints
-from .checkpoint.loading import copy_checkpoint
+from .cluster.terminal import say, wants_all_frames
 from .cluster.watchdog import GRACE
-from .diagnostics.doctor import doctor
-from .launch.safe_launch import hash_seed, process_count, reserved_port
+from .launch.jobs import hash_seed, process_count, reserved_port
 
 # %% ../nbs/api/cli.ipynb #8112260f
 class _Logs(LogsSpecs):
@@ -97,7 +97,7 @@ class _Ranks:
         if number != signal.SIGUSR1:
             raise _Stopped(128 + number)
         if not codes or -number in codes:
-            print(f"fastai_ddp_safe: {_UNSAVED}", file=sys.stderr)
+            say(_UNSAVED)
             raise _Stopped(1)
         raise _Stopped(_shell_code(min(codes - {0, _SAVED}, default=max(codes))))
 
@@ -114,8 +114,9 @@ def _torchrun_arguments(options: argparse.Namespace, port: int, arguments: Seque
     given = dict(nproc_per_node=options.nproc, master_addr=options.master_addr or "127.0.0.1", master_port=port)
     given |= dict(nnodes=options.nnodes, node_rank=options.node_rank or 0, max_restarts=options.max_restarts)
     job = torchrun.parse_args([*(f"--{name}={value}" for name, value in given.items()), "script"])
+    job.module = options.module
     # torchrun would read some of the script's arguments as its own, and fill in `${local_rank}`
-    texts = [os.path.join(".", options.script), *arguments]
+    texts = [options.script if options.module else os.path.join(".", options.script), *arguments]
     job.training_script, *job.training_script_args = (text.replace("$", "$$") for text in texts)
     return job
 
@@ -132,16 +133,21 @@ def run(options: argparse.Namespace, port: int, arguments: Sequence[str]) -> int
         signal.signal(number, ranks.checkpoint_and_stop)
     if options.max_restarts and hasattr(os, "waitid"):
         signal.signal(signal.SIGCHLD, ranks.stop_if_saved)
+    if not wants_all_frames():
+        logging.disable(logging.ERROR)  # the ranks say what went wrong, and torchrun would say it again
     try:
         elastic_launch(config, program)(*words)
     except ChildFailedError as error:
-        return _shell_code(error.get_first_failure()[1].exitcode)
+        rank, failure = error.get_first_failure()
+        if failure.exitcode < 0 and failure.exitcode != -signal.SIGINT:
+            say(f"rank {rank} was killed by {failure.signal_name()}.")
+        return _shell_code(failure.exitcode)
     except SignalException as error:
         return error.code if isinstance(error, _Stopped) else 128 + error.sigval
     except (DistError, RendezvousError) as error:
         fix = "Check --master-addr, that --master-port is free, and that the command is running on every machine."
         reason = str(error).strip().partition("\n")[0]
-        print(f"fastai_ddp_safe: could not meet at {config.rdzv_endpoint} ({reason}). {fix}", file=sys.stderr)
+        say(f"could not meet at {config.rdzv_endpoint} ({reason}). {fix}")
         return 1
     return 0
 
@@ -163,9 +169,10 @@ def _parser() -> argparse.ArgumentParser:
     runner = commands.add_parser("run", help="run a script on several processes", allow_abbrev=False)
     for name, (kind, default, text) in _RUN_OPTIONS.items():
         runner.add_argument(name, type=kind, default=default, help=text)
-    quiet = "show only rank 0's standard output; every rank's errors and warnings still appear"
-    runner.add_argument("--quiet", action="store_true", help=quiet)
-    runner.add_argument("script", type=Path, help="a Python script")
+    quiet = "show only rank 0's standard output, which is the default; every rank's errors and warnings still appear"
+    runner.add_argument("--quiet", action=argparse.BooleanOptionalAction, default=True, help=quiet)
+    runner.add_argument("-m", "--module", action="store_true", help="run a module, as `python -m` does")
+    runner.add_argument("script", help="a Python script, or with -m a module")
     runner.add_argument("arguments", nargs="*", default=[], help="passed to the script as they are")
     listing = commands.add_parser("checkpoints", help="list the checkpoints in a folder")
     listing.add_argument("folder", help="a `checkpoint_dir`: a path or an fsspec URL")
@@ -184,8 +191,12 @@ def split_at_script(argv: Sequence[str]) -> tuple[list[str], list[str]]:
 
 # %% ../nbs/api/cli.ipynb #502b36dd
 def _check(options: argparse.Namespace) -> None:
-    if not options.script.exists():
-        raise ValueError(f"there is no script {str(options.script)!r}")
+    if options.module:
+        sys.path.insert(0, os.getcwd())  # as the ranks will have it
+        if not ((package := options.script.partition(".")[0]).isidentifier() and find_spec(package)):
+            raise ValueError(f"there is no module {options.script!r}")
+    elif not os.path.exists(options.script):
+        raise ValueError(f"there is no script {options.script!r}; for a module, put -m before its name")
     if options.nnodes < 1 or options.max_restarts < 0:
         raise ValueError("--nnodes must be at least 1, and --max-restarts at least 0")
     if options.nnodes > 1 and (options.node_rank is None or not options.master_addr):
@@ -196,21 +207,31 @@ def _check(options: argparse.Namespace) -> None:
         raise ValueError("--master-port must be from 1 to 65535")
 
 # %% ../nbs/api/cli.ipynb #cffd3bf3
+def _other_command(options: argparse.Namespace, parser: argparse.ArgumentParser) -> int:
+    "These need fastai, which `run` does not wait for."
+    import fastai_ddp_safe.all  # noqa: F401
+    from fastai_ddp_safe.checkpoint.listing import list_checkpoints
+    from fastai_ddp_safe.checkpoint.loading import copy_checkpoint
+    from fastai_ddp_safe.diagnostics.doctor import doctor
+
+    if options.command == "checkpoints":
+        return list_checkpoints(options.folder)
+    if options.command == "doctor":
+        return doctor()
+    try:
+        copy_checkpoint(options.source, options.target)
+    except (OSError, ValueError, ImportError) as error:
+        parser.exit(1, f"fastai-ddp: {error}\n")
+    return 0
+
+
 def main(argv: Sequence[str] | None = None) -> int:
     argv = sys.argv[1:] if argv is None else argv
     ours, theirs = split_at_script(argv) if "run" in argv[:1] else (argv, [])
     parser = _parser()
     options = parser.parse_args(ours)
-    if options.command == "checkpoints":
-        return list_checkpoints(options.folder)
-    if options.command == "keep":
-        try:
-            copy_checkpoint(options.source, options.target)
-        except (OSError, ValueError, ImportError) as error:
-            parser.exit(1, f"fastai-ddp: {error}\n")
-        return 0
-    if options.command == "doctor":
-        return doctor()
+    if options.command != "run":
+        return _other_command(options, parser)
     try:
         _check(options)
         options.nproc = process_count(options.nproc, torch.cuda.device_count())

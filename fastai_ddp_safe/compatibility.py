@@ -48,6 +48,9 @@ PATCHES = [
     Reliance("torch:Tensor.as_subclass", "would make a plain tensor of a slice, with no values", "71_global_view"),
     Reliance("sys:exit", "notes the exit code, since only a run that ends well is over", "55_finished_runs"),
     Reliance("_sitebuiltins:Quitter.__call__", "the same, for the builtin `exit`", "55_finished_runs"),
+    Reliance("builtins:input", "shows its prompt on a rank whose output is hidden", "64_terminal"),
+    Reliance("pdb:Pdb.__init__", "the same, for a debugger", "64_terminal"),
+    Reliance("fastprogress.fastprogress:ConsoleProgressBar.__init__", "prints even with bars off", "64_terminal"),
     Reliance("fastai.tabular.data:TabularDataLoaders.from_df", "takes its columns from a `set`", "23_scripts"),
 ]
 

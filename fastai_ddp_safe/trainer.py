@@ -10,6 +10,7 @@ import os
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -21,10 +22,13 @@ from fastcore.basics import noop, patch
 from fastcore.meta import delegates
 from fastprogress import fastprogress
 
+from .checkpoint.atomic_files import ONE_FOLDER
+from .cluster.announcements import warn_once
 from .cluster.debugging import explaining_killed_workers
 from .cluster.environment import is_launched, job_size
+from .comm.collectives import World
 from .comm.devices import choose_device, home_device, place_learner
-from .comm.process_groups import default_backend, session, use_device
+from .comm.process_groups import default_backend, process, session, use_device
 from .comm.reflection import replacing
 from .data.fingerprints import refuse_differences
 from .loop.memory import ActivationSavers, choose_strategy, refuse_torchs_sharding
@@ -43,12 +47,26 @@ def _device(learn: Learner, asked: torch.device | None) -> torch.device:
     return choose_device(asked)
 
 # %% ../nbs/api/trainer.ipynb #aaa51028
+def _warn_of_other_folders(world: World, learn: Learner, options: Options) -> None:
+    "Machines may mount a folder in different places, so only the ranks of one machine are compared."
+    ours = {"learn.path / learn.model_dir": Path(learn.path, learn.model_dir), "checkpoint_dir": options.checkpoint_dir}
+    everyones = world.all_gather("comparing folders", {name: str(folder) for name, folder in ours.items()})
+    neighbours = [r for r, place in enumerate(process.placements) if place.host == process.placements[0].host]
+    for name, first in everyones[0].items():
+        if others := [r for r in neighbours if everyones[r][name] != first]:
+            warn_once(
+                f"`{name}` is {first} on rank 0, but {everyones[others[0]][name]} on rank {others[0]}. Only rank 0 "
+                f"writes, so the other ranks will not find its files. {ONE_FOLDER}"
+            )
+
+
 def _join(learn: Learner, options: Options, undo: ExitStack) -> Loop:
     device = _device(learn, options.device)
     backend = options.backend or default_backend(device)
     world = undo.enter_context(session(backend, options.timeout, options.checkpoint_dir is not None))
     refuse_differences(world, "entering the context", options.fingerprint() | {"option: device": device.type})
     use_device(world, device, backend)
+    _warn_of_other_folders(world, learn, options)
     if world.rank:
         undo.enter_context(replacing(fastprogress, "NO_BAR", True))
         undo.enter_context(replacing(fastprogress, "WRITER_FN", noop))

@@ -26,6 +26,8 @@ website:
         contents:
           - tutorials/script.ipynb
           - tutorials/notebook.ipynb
+          - tutorials/k_folds.ipynb
+          - tutorials/hugging_face.ipynb
           - tutorials/several_forwards.ipynb
           - tutorials/does_not_fit.ipynb
           - tutorials/resuming.ipynb

@@ -89,6 +89,8 @@ def refusal(where: str, changes: list[Change], ranks: int, split_batches: bool) 
     fix = _FIXES.get(first.name) or _FIXES.get(first.kind, "Run the script that wrote it")
     if first.name == GLOBAL_BATCH:
         fix = _keeping_the_batch(int(first.had), ranks, split_batches)
+    if any(change.name == GLOBAL_BATCH and int(change.has) < int(change.had) for change in changes):
+        fix += '. If memory ran out, keep that batch and pass `micro_batch="auto"` or `recompute=True`, which resume'
     return ValueError(
         f"{where} is from another run: {summary(changes)} It is left untouched. {fix}. Or pass "
         '`if_changed="restart"` to set the old files aside and start this fit afresh, or `if_changed="continue"` to go '

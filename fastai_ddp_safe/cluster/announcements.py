@@ -7,18 +7,32 @@ __all__ = ['unsent', 'InexactWarning', 'warn_once', 'announce']
 
 # %% ../../nbs/api/cluster/15_announcements.ipynb #c90ee300
 import sys
+import sysconfig
+import traceback
 import warnings
 from typing import Any
 
 from fastprogress import fastprogress
 
 from .environment import job_rank
+from .terminal import PACKAGE_FOLDER
 
 # %% ../../nbs/api/cluster/15_announcements.ipynb #87a41688
 class InexactWarning(UserWarning):
     "The result may differ from that of one process. The message names the cause and the fix."
 
 # %% ../../nbs/api/cluster/15_announcements.ipynb #d212a784
+_LIBRARIES = (PACKAGE_FOLDER, "<frozen", *map(sysconfig.get_path, ("stdlib", "purelib", "platlib")))
+
+
+def _users_line() -> tuple[str, int]:
+    "The file and the line from which the script has come here."
+    for frame, _ in traceback.walk_stack(sys._getframe()):
+        if frame.f_globals.get("__name__") == "__main__" or not frame.f_code.co_filename.startswith(_LIBRARIES):
+            break
+    return frame.f_code.co_filename, frame.f_lineno
+
+
 def _show(text: str, category: type[Warning]) -> None:
     def on_a_new_line(*args: Any) -> None:
         if fastprogress.printing() and not fastprogress.IN_NOTEBOOK:
@@ -28,7 +42,7 @@ def _show(text: str, category: type[Warning]) -> None:
 
     show, warnings.showwarning = warnings.showwarning, on_a_new_line  # type: ignore[assignment]
     try:
-        warnings.warn_explicit(f"fastai_ddp_safe: {text}", category, "safe_distrib_ctx", 0, module=__name__)
+        warnings.warn_explicit(f"fastai_ddp_safe: {text}", category, *_users_line(), module=__name__)
     finally:
         warnings.showwarning = show
 

@@ -93,7 +93,7 @@ def local_gpu() -> torch.device:
 def prepare_process() -> None:
     "Seed the ranks alike, and point each at its GPU. One process is left alone, unless `FASTAI_DDP_SEED` is set."
     if Path(sys.argv[0] if sys.argv else "").name == "fastai-ddp":
-        return  # a launcher is no rank, though `srun` may have started it
+        return  # as in `doctor`, which `srun` may have started
     os.environ.update(found := missing_variables(os.environ))
     seed_alike(size := launched_size())
     if found:

@@ -25,6 +25,7 @@ import torch.distributed as dist
 from .debugging import is_at_prompt, stacks_of_threads
 from .environment import job_rank
 from .progress import Position, Progress
+from .terminal import say
 
 # %% ../../nbs/api/cluster/30_watchdog.ipynb #9709ac48
 class Heartbeat(NamedTuple):
@@ -185,22 +186,18 @@ SHOW_STACK = signal.SIGURG  # asks a loader worker for its stack; any other proc
 _BEAT = 0.25
 
 
-def _say(report: str) -> None:
-    with suppress(OSError):  # the log may be a closed pipe, or on a full disk
-        os.write(2, f"\nfastai_ddp_safe: {report}\n".encode(errors="replace"))
-
-
 def _send(pids: list[int], number: int) -> None:
     for pid in pids:
         with suppress(ProcessLookupError):
             os.kill(pid, number)
 
 # %% ../../nbs/api/cluster/30_watchdog.ipynb #6a828c9c
-def end_process(report: str, code: int = 1, show_workers: bool = False) -> NoReturn:
-    "Print `report` and exit without unwinding."
+def end_process(report: str, code: int = 1, show_workers: bool = False, linger: float = 0) -> NoReturn:
+    "Print `report` and exit without unwinding, after `linger` seconds in which the other ranks hear of it."
     with suppress(Exception):
         sys.stdout.flush()
-    _say(report)
+    say(report)
+    time.sleep(linger)
     workers = [worker.pid for worker in multiprocessing.active_children() if worker.daemon and worker.pid]
     if show_workers:
         _send(workers, SHOW_STACK)
@@ -247,7 +244,7 @@ def _mention_wait(reporter: _Reporter, mentioned: float) -> float:
     if not reporter.progress.is_excused or now - max(mentioned, reporter.advanced) < reporter.timeout / 2:
         return mentioned
     if not is_at_prompt():
-        _say(
+        say(
             f"rank {job_rank()} has spent {now - reporter.advanced:.0f} s in a write, a checkpoint or `rank0_only`, "
             f"which `timeout` does not end. If that is too long, check the disk or the network. It is at:\n"
             f"{reporter.stack()}"
@@ -267,9 +264,9 @@ def _watch(judge: _Judge, reporter: _Reporter, stopped: threading.Event) -> None
         faulthandler.dump_traceback_later(judge.timeout + 1, exit=True, file=2)
         if peers.verdict or (verdict := judge.verdict()):
             peers.verdict = peers.verdict or verdict
-            time.sleep(_BEAT * (5 if peers.rank == 0 else 2))  # for the others to hear it, while the store lives
-            in_loader = "in _try_get_data" in reporter.stack()
-            end_process(peers.verdict, show_workers=in_loader and f"rank {peers.rank} stalled" in peers.verdict)
+            time.sleep(2 * _BEAT)  # if another rank has published its verdict first, that one stands
+            waits_for_loader = "in _try_get_data" in reporter.stack() and f"rank {peers.rank} stalled" in peers.verdict
+            end_process(peers.verdict, show_workers=waits_for_loader, linger=3 * _BEAT)
         signalled = _answer_signal(judge.progress, signalled, reporter.main)
         mentioned = _mention_wait(reporter, mentioned)
 

@@ -20,6 +20,7 @@ from fastcore.basics import GetAttr
 from torch import nn
 
 from ..cluster.environment import launched_size
+from ..cluster.terminal import format_error, shown_as
 from .collectives import World
 from .devices import choose_device, move_tensors
 from .process_groups import active_world, default_backend, process, session
@@ -96,7 +97,7 @@ def _sendable(error: BaseException) -> BaseException:
     try:
         return cloudpickle.loads(cloudpickle.dumps(error))
     except Exception:
-        return RuntimeError(f"{type(error).__name__}: {error}")
+        return shown_as(format_error(error, with_callers=True), RuntimeError(f"{type(error).__name__}: {error}"))
 
 
 def _on_gpu(result: Any) -> list[Any]:
@@ -115,7 +116,7 @@ def run_on_rank0(world: World, doing: str, call: Callable[[], Any]) -> Any:
             with on_its_own(world):
                 result = call()
         except Exception as caught:
-            error = caught
+            error = shown_as(format_error(caught, with_callers=True), caught)
     result, on_gpu, sent = world.broadcast(doing, (result, _on_gpu(result), error and _sendable(error)))
     if sent is not None:
         raise agreed(error or sent)

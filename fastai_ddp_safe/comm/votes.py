@@ -8,7 +8,6 @@ __all__ = ['CANCELS', 'OPTIMIZER_STATE', 'SHARDS', 'SLICES', 'RankFailure', 'Emp
 
 # %% ../../nbs/api/comm/20_votes.ipynb #72f9ae68
 import signal
-import sys
 import time
 import traceback
 from collections.abc import Callable, Iterator
@@ -24,6 +23,7 @@ from fastai.callback import core as events
 from torch import Tensor
 
 from ..cluster.progress import Progress
+from ..cluster.terminal import format_error, say, shown_as
 from ..cluster.watchdog import DIFFERENT_CALLS, GRACE
 from .messages import Exchange, Inbox, exchange, finish, label_digest, listen, pack, unpack
 from .reflection import replacing
@@ -223,10 +223,10 @@ class _Tally(_BallotBox):
         if error and len(failed) == self.size and len({b.subject for b in ballots}) == 1:
             raise agreed(error)
         if failed:
-            print(f"\nfastai_ddp_safe: {reports[failed[0]]}", file=sys.stderr, flush=True)
+            say(report := reports[failed[0]])
             if self.rank in failed and isinstance(error, Exception) and not isinstance(error, CANCELS):
-                raise agreed(error)
-            raise agreed(RankFailure(f"{reports[failed[0]].splitlines()[0]} {reports[failed[0]].splitlines()[-1]}"))
+                raise agreed(shown_as("", error) if self.rank == failed[0] else error)
+            raise agreed(shown_as("", RankFailure(f"{report.splitlines()[0]} {report.splitlines()[-1]}")))
         if signals:
             self.stopping = max(signals - {signal.SIGINT}, default=signal.SIGINT)
             if not self.progress.can_save:
@@ -236,8 +236,8 @@ class _Tally(_BallotBox):
         "Exit on all ranks, with 128 plus the number of the signal that asked for it. Ctrl-C raises as usual."
         number, self.stopping, self.progress.signal = self.stopping, 0, 0
         if self.rank == 0:
-            print(f"\nfastai_ddp_safe: stopped by {signal.Signals(number).name}, {how}.", file=sys.stderr, flush=True)
-        raise agreed(KeyboardInterrupt() if number == signal.SIGINT else SystemExit(128 + number))
+            say(f"stopped by {signal.Signals(number).name}, {how}.")
+        raise agreed(shown_as("", KeyboardInterrupt()) if number == signal.SIGINT else SystemExit(128 + number))
 
     def _raise_cancel(self, ballots: list[_Ballot]) -> NoReturn:
         places = [(b.values[0], -b.status) if b.status != _FINE else (float("inf"), 0) for b in ballots]
@@ -333,7 +333,7 @@ class Voter(_Tally):
         if isinstance(error, KeyboardInterrupt):
             self.progress.signal = signal.SIGINT
         if status == _ERROR or is_in_backward:
-            trace = "".join(traceback.format_exception(error))
+            trace = format_error(error, with_callers=True)
             if is_in_backward:  # counted as an error, of which all ranks raise their own only if it is the same
                 status, error, trace = _ERROR, CANCELS[status](), trace + _LONE_CANCEL
             self.progress.fail_after(

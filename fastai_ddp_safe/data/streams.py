@@ -92,7 +92,10 @@ class Stream:
             if isinstance(dl, Grouped):
                 dl.length = longest
         elif world.size > 1:
-            warn_once("This loader cannot be cut by index, so rank 0 reads it for all ranks.")
+            warn_once(
+                "This loader cannot be cut by index, so rank 0 reads it for all ranks. A dataset with an index would "
+                "load faster."
+            )
 
     def skip(self, steps: int) -> None:
         for _ in range(steps if self.self_sharded or self.world.rank == 0 else 0):

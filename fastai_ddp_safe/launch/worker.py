@@ -10,7 +10,6 @@ import os
 import signal
 import sys
 import threading
-import traceback
 from functools import partial
 from multiprocessing.connection import Connection
 from pathlib import Path
@@ -22,15 +21,16 @@ import torch
 from fastai.learner import Learner
 from fastprogress import fastprogress
 
+from ..checkpoint import ending
 from ..checkpoint.numbering import note_failure
 from ..checkpoint.storage import checkpoint_folder
 from ..cluster import debugging
 from ..cluster.environment import job_rank
+from ..cluster.terminal import format_error
 from ..comm.devices import choose_device
 from ..comm.votes import RankFailure
 from .prompt import RemoteTerminal
 from .transfer import receive, send_back
-from ..checkpoint import ending
 
 # %% ../../nbs/api/launch/20_worker.ipynb #b06d78d8
 def _display_in_parent(channel: Connection) -> None:
@@ -63,7 +63,7 @@ def _report(error: BaseException, path: Path) -> None:
         pickled = cloudpickle.dumps(error)
     except Exception:
         pickled = b""
-    path.write_bytes(cloudpickle.dumps((pickled, "".join(traceback.format_exception(error)))))
+    path.write_bytes(cloudpickle.dumps((pickled, format_error(error))))
 
 # %% ../../nbs/api/launch/20_worker.ipynb #244d72c3
 STARTED, RETURNING = "started", "returning"
@@ -97,11 +97,12 @@ def _run(folder: Path, device: torch.device) -> None:
     _return(learn, result, folder)
 
 # %% ../../nbs/api/launch/20_worker.ipynb #6a1e40fa
-def main(folder: str, descriptor: str, device: str, ipython: str) -> None:
+def main(folder: str, descriptor: str, device: str, ipython: str, no_bar: str) -> None:
     channel, ending.is_launched_worker = Connection(int(descriptor)), True
     debugging.terminal = terminal = RemoteTerminal(channel)
     threading.Thread(target=_end_with_parent, args=(terminal,), daemon=True).start()
     signal.signal(signal.SIGINT, signal.default_int_handler)  # a parent that ignores it passes that on
+    fastprogress.NO_BAR = bool(no_bar)  # as in the parent, which shows this process's output
     if ipython:
         _display_in_parent(channel)
     try:

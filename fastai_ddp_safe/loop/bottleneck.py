@@ -101,7 +101,7 @@ def _on_imbalance(ranks: Sequence[RankTimes]) -> str:
     if max(computing) < 1.2 * others:
         return "The ranks take turns at being slowest. Raise `bs` to even them out, and give each its own cores."
     own_work = "rank 0's own callbacks and `checkpoint_every`, and " if slowest == 0 else ""
-    setting = "leave it out with CUDA_VISIBLE_DEVICES" if place.gpu else "lower `--nproc` there"
+    setting = "leave it out with CUDA_VISIBLE_DEVICES" if place.gpu else "start fewer processes there"
     return (
         f"Rank {slowest} computes {max(computing) / (others or 1):.1f} times as long as the others. Check {own_work}"
         f"whether its {place.model} on {place.host} is slower or shared; if so, {setting}."
@@ -116,7 +116,7 @@ def _on_memory_options(ranks: Sequence[RankTimes]) -> str:
 
 
 def _on_compute(ranks: Sequence[RankTimes]) -> str:
-    advice = "Little time is lost. To go faster, start more processes (`--nproc`, `--nnodes`)"
+    advice = "Little time is lost. To go faster, start more processes, on more GPUs or machines"
     return advice + (", or try `learn.to_bf16()`." if ranks[0].place.gpu and not ranks[0].mixed_precision else ".")
 
 # %% ../../nbs/api/loop/25_bottleneck.ipynb #1245fcaf

@@ -12,6 +12,7 @@ import time
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -58,14 +59,16 @@ def _summary(ranks: Sequence[RankTimes], peaks: Sequence[int], rows: int, second
         ranks=table, rows=rows, steps=ranks[0].times.steps, seconds=seconds, bottleneck=bottleneck, advice=advice
     )
 
-# %% ../../nbs/api/loop/27_fit_timer.ipynb #d9a1e8c6
-def _hint(ranks: Sequence[RankTimes], seconds: float, advice: str) -> str:
+# %% ../../nbs/api/loop/27_fit_timer.ipynb #bcf884b0
+_hints = SimpleNamespace(least_seconds=60, is_given=False)
+
+
+def _hint(ranks: Sequence[RankTimes], seconds: float, advice: str) -> None:
     lost = sum(rank.times.seconds[LOADING] + rank.times.seconds[WAITING] for rank in ranks) / len(ranks)
-    if lost <= max(1, WORTH_MENDING * seconds):
-        return ""
-    return (
-        f"this fit lost {lost / seconds:.0%} of its time to loading and waiting. {advice} See `learn.distrib_report()`."
-    )
+    if lost > max(_hints.least_seconds, WORTH_MENDING * seconds) and not _hints.is_given:
+        _hints.is_given, share = True, f"{lost / seconds:.0%}"
+        told = f"this fit lost {share} of its time to loading and waiting. {advice} See `learn.distrib_report()`."
+        print(f"fastai_ddp_safe: {told}", flush=True)
 
 # %% ../../nbs/api/loop/27_fit_timer.ipynb #b8d80da2
 class FitTimer:
@@ -84,8 +87,8 @@ class FitTimer:
         message = ours, peak_memory(self.device), self.steps.rows, time.perf_counter() - self.started
         ranks, peaks, rows, seconds = zip(*world.all_gather("timing a fit", message))
         vars(learn)[FIT_SPEED] = summary = _summary(ranks, peaks, rows[0], seconds[0])
-        if world.rank == 0 and learn.logger is not noop and (hint := _hint(ranks, seconds[0], summary["advice"])):
-            print(f"fastai_ddp_safe: {hint}", flush=True)
+        if world.rank == 0 and learn.logger is not noop and "lr_finder" not in vars(learn):
+            _hint(ranks, seconds[0], summary["advice"])
 
 # %% ../../nbs/api/loop/27_fit_timer.ipynb #75ea8db3
 _timers: dict[int, StepTimer] = {}  # by the learner's id, during its fit

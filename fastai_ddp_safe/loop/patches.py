@@ -6,11 +6,14 @@
 __all__ = ['TRAINER', 'loop_of', 'without_this_package']
 
 # %% ../../nbs/api/loop/50_patches.ipynb #9d16ed5a
+import _sitebuiltins
+import builtins
 import io
 import os
+import pdb
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext, redirect_stdout
 from functools import wraps
 from pathlib import Path
 from typing import Any
@@ -30,6 +33,7 @@ from fastai.learner import Learner
 from fastai.text.learner import TextLearner
 from fastcore.basics import noop
 from fastcore.foundation import L
+from fastprogress import fastprogress
 from fasttransform import Transform
 from filelock import FileLock
 
@@ -39,6 +43,7 @@ from ..checkpoint.numbering import LEARNER_NUMBERS
 from ..checkpoint.parts import SET_UP
 from ..cluster.environment import as_rank_zero, is_on_its_own, job_rank, job_size, launched_size
 from ..cluster.exits import note_exit
+from ..cluster.terminal import unhide_output
 from ..comm.callbacks import is_left_to_rank0
 from ..comm.process_groups import active_world
 from ..comm.randomness import kept_random_state
@@ -46,7 +51,6 @@ from ..data.global_batch import at_global_batch_size, counting_all_ranks, mark_g
 from .fit_timer import FIT_SPEED, timed_stage
 from .fresh_draws import drawing_apart
 from .stages import Loop
-import _sitebuiltins
 
 # %% ../../nbs/api/loop/50_patches.ipynb #2f7b09a2
 TRAINER = "safe_distributed_trainer"  # the learner's attribute for our callback
@@ -149,6 +153,25 @@ def _exit(original: Callable, code: Any = None) -> None:
 def _quit(original: Callable, quitter: Any, code: Any = None) -> None:
     note_exit(code)
     original(quitter, code)
+
+# %% ../../nbs/api/loop/50_patches.ipynb #6f35ff63
+def _prompt(original: Callable, *args: Any, **kwargs: Any) -> Any:
+    unhide_output()
+    return original(*args, **kwargs)
+
+
+if launched_size() > 1:
+    _around(builtins, "input")(_prompt)
+    _around(pdb.Pdb, "__init__")(_prompt)
+
+
+fastprogress.NO_BAR |= not (os.isatty(1) or fastprogress.IN_NOTEBOOK or "PYCHARM_HOSTED" in os.environ)
+
+
+@_around(fastprogress.ConsoleProgressBar, "__init__")
+def _new_bar(original: Callable, *args: Any, **kwargs: Any) -> None:
+    with redirect_stdout(io.StringIO()) if fastprogress.NO_BAR else nullcontext():
+        original(*args, **kwargs)
 
 # %% ../../nbs/api/loop/50_patches.ipynb #056113b6
 @_around(fastai.text.core, "_tokenize_files")

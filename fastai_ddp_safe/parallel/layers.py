@@ -51,7 +51,10 @@ def align_buffers(world: World, modules: Mapping[str, nn.Module]) -> None:
     for name in drifted(world, buffers):
         world.broadcast_tensor(name, plain(buffers[name].detach()))
         if not isinstance(layers.get(name.rpartition(".")[0]), _BatchNorm):
-            announce(f"The buffer `{name}` came to differ between the ranks, so rank 0's is kept after each epoch.")
+            announce(
+                f"The buffer `{name}` came to differ between the ranks, so rank 0's is kept after each epoch. "
+                "Change it on every rank, and outside `per_rank`."
+            )
 
 # %% ../../nbs/api/parallel/28_layers.ipynb #9fac51dd
 def renormalises(layer: nn.Module) -> bool:

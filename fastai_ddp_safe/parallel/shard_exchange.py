@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, NamedTuple
-from weakref import WeakKeyDictionary, WeakValueDictionary
+from weakref import WeakKeyDictionary, WeakValueDictionary, ref
 
 import torch
 from torch import Tensor
@@ -48,6 +48,7 @@ class Rows:
     owner: object  # the strategy that will make it whole again
     grad: "Rows | None" = None
     is_whole: bool = False  # it has done so
+    addressed: ref | None = None  # a whole copy, whose address was asked for
 
     @property
     def room(self) -> int:

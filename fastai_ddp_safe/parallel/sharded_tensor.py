@@ -10,7 +10,7 @@ __all__ = ['handles', 'Shard', 'ShardedParameter', 'handle', 'on_host', 'become_
 from collections.abc import Callable
 from copy import deepcopy
 from typing import Any
-from weakref import WeakValueDictionary
+from weakref import WeakValueDictionary, ref
 
 import torch
 from torch import Tensor, nn
@@ -55,12 +55,17 @@ class Shard(Sharded):
         )
 
     def data_ptr(self) -> int:
-        if self.is_cpu:  # C code would read past these rows. From a GPU it takes a copy, which is whole
+        "The address of a whole copy, which lasts as long as this tensor. C code would read past the rows."
+        if isinstance(self, nn.Parameter) and not self.is_cpu and not self.rows.exchange.stepping:
+            return super().data_ptr()  # cuDNN's recurrent layers compare addresses
+        if isinstance(self, nn.Parameter) or self.rows.exchange.stepping:
             raise ValueError(
-                'With `shard="model"`, the memory of a tensor holds some rows only. Pass `t.clone()`, do this after '
-                'the context, or use `shard="optimizer"`.'
+                'With `shard="model"`, the memory of a parameter holds some rows only. Pass `p.detach()` to read it. '
+                'For code that writes to that memory, use `shard="optimizer"`.'
             )
-        return super().data_ptr()
+        vars(self)["addressed"] = whole = _copy_of(self.rows)
+        self.rows.addressed = ref(whole)
+        return whole.data_ptr()
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         return on_host(self).__reduce_ex__(protocol)
@@ -97,6 +102,12 @@ def _gathered(rows: Rows) -> Tensor:
     return rows.exchange.whole(rows)
 
 
+def _copy_of(rows: Rows) -> Tensor:
+    "The whole tensor. If its address has been given out, it is there, so that tied weights are seen to be one."
+    whole, addressed = _gathered(rows), rows.addressed and rows.addressed()
+    return whole if addressed is None else addressed.copy_(whole)
+
+
 def become_sharded(p: Any, rows: Rows) -> None:
     p.grad, p.data = None, rows.local
     p.__class__, p.rows, handles[id(p)] = ShardedParameter, rows, p
@@ -104,6 +115,7 @@ def become_sharded(p: Any, rows: Rows) -> None:
 
 def become_whole(t: Any, whole: Tensor) -> None:
     del t.rows, handles[id(t)]
+    vars(t).pop("addressed", None)
     t.__class__ = nn.Parameter if isinstance(t, nn.Parameter) else Tensor
     t.data = whole
 
@@ -195,7 +207,7 @@ def _on_wholes(func: Callable, args: tuple, kwargs: dict) -> Any:
             opened[id(t)] = copy, copy._version, [t.rows, copy, t.rows.local._version]  # `nn.init` writes to it
         if id(t) not in opened:
             with torch.inference_mode(False):  # whose tensors do not count their changes
-                copy = plain(t) if isinstance(t, View) else _gathered(t.rows)
+                copy = plain(t) if isinstance(t, View) else _copy_of(t.rows).data
             source = t.source if isinstance(t, View) else [t.rows, copy, t.rows.local._version]
             opened[id(t)] = copy, copy._version, source
         return opened[id(t)][0]
