@@ -34,7 +34,7 @@ from fastai.torch_core import set_seed
 from torch import nn
 
 from fastai_ddp_safe import rank0_only
-from fastai_ddp_safe.launch.safe_launch import reserved_port
+from fastai_ddp_safe.launch.jobs import reserved_port
 
 RESULTS = Path(__file__).parent / "results" / "checkpoints.json"
 WIDTH, LAYERS, ROWS = 2048, 24, 4

@@ -147,7 +147,7 @@ class SafeDistributedTrainer(Callback):
             yield explained()(body)  # so that the note is there before the other ranks hear of the error
 
     def before_train(self) -> None:
-        if job_size() > 1 and not (self.loop and (self.loop.training or self.loop.world.is_alone)):
+        if job_size() > 1 and not (self.loop and (self.loop.events.training or self.loop.world.is_alone)):
             raise ValueError(
                 f"{type(self.learn).__name__} replaces `_with_events`, so each rank would train alone. "
                 "Call `super()._with_events` from it."

@@ -28,6 +28,7 @@ from torch.utils.hooks import RemovableHandle
 from .encoding import is_record
 from .parts import hidden_state, own_tensors, running_callbacks
 from ..comm.callbacks import handler, is_users_code
+from ..comm.nests import tensors_in
 from ..comm.probing import is_torchs
 from ..comm.randomness import is_generator
 from fastai_ddp_safe.comm.reflection import (
@@ -38,7 +39,7 @@ from fastai_ddp_safe.comm.reflection import (
     is_users_class,
     parts,
 )
-from ..comm.tensors import Sharded, tensors_in
+from ..comm.tensors import Sharded
 from ..data.global_batch import is_stream
 from ..data.sampling import item_generators
 

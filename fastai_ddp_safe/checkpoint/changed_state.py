@@ -34,11 +34,10 @@ from .encoding import encodable, encode, is_record, substitute
 from .parts import named_layers, set_tensor
 from ..comm.checksums import checksums
 from ..comm.messages import digest
+from ..comm.nests import map_nest, tensors_in
 from ..comm.probing import refill
 from ..comm.randomness import generator_state, is_generator, set_generator_state
 from ..comm.reflection import all_tensors, is_third_party, is_users_class, slots, walk
-from ..comm.rows import map_parts
-from ..comm.tensors import tensors_in
 from ..comm.votes import may_fail
 
 # %% ../../nbs/api/checkpoint/33_changed_state.ipynb #48dffa99
@@ -133,7 +132,7 @@ def _refilled(current: Any, entry: dict[str, Any], saved: Any) -> Any:
         for t, value in zip(ours, theirs):
             set_tensor(t, value)
         kept = iter(ours)
-        saved = map_parts(lambda _, part: next(kept) if isinstance(part, Tensor) else part, saved)
+        saved = map_nest(lambda _, part: next(kept) if isinstance(part, Tensor) else part, saved)
     if not entry["same_object"]:
         return saved
     if isinstance(current, np.ndarray) and current.shape == np.shape(saved) and current.flags.writeable:

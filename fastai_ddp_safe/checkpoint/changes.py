@@ -16,7 +16,7 @@ from .encoding import encode
 from .evidence import Sketch, are_close
 from .identity import GLOBAL_BATCH, PARAMETER_GROUPS, Identity
 from .parts import Weights
-from ..comm.tensors import tensors_in
+from ..comm.nests import tensors_in
 from ..parallel.replicas import hyper_values
 
 # %% ../../nbs/api/checkpoint/42_changes.ipynb #6cf7f489

@@ -23,15 +23,15 @@ from fastai.torch_core import to_device
 from fastai.vision.augment import RandTransform
 from fastcore.basics import noop
 from torch import Tensor
-from torch.utils._pytree import tree_map_only
 
 from .parts import loader_transforms
 from ..comm.callbacks import handler, is_users_code
 from ..comm.devices import call_placed
-from ..comm.probing import is_all_zero, preserved, try_value, without_hooks, without_noise, without_tf32
+from ..comm.nests import map_leaves, tensors_in
+from ..comm.probing import Sandbox, is_all_zero, try_value, without_noise
 from ..comm.randomness import random_state, reseed, seed_streams
 from ..comm.reflection import is_users_class, learner_modules, named_tensors, slots
-from ..comm.tensors import Sharded, plain, tensors_in
+from ..comm.tensors import Sharded, plain
 from ..comm.votes import may_fail
 from ..data.global_batch import is_stream, unwrapped
 from ..data.sampling import item_generators
@@ -46,7 +46,6 @@ def _pattern(*shape: int) -> Tensor:
     "Numbers between -1 and 1 that look random, and are the same on any machine."
     steps = torch.arange(1, math.prod(shape) + 1, dtype=torch.float64, device="cpu")
     return ((steps**2 % 1000003) * 0.7).sin().view(shape)
-
 
 # %% ../../nbs/api/checkpoint/36_evidence.ipynb #d6453d21
 def _folded(flat: Tensor) -> Tensor:
@@ -99,12 +98,9 @@ def unnoticed(learn: Learner, device: torch.device) -> Iterator[None]:
         for holder in holders:
             undo.callback(_put_back, vars(holder), dict(vars(holder)))
         transforms = loader_transforms(learn).values()
-        undo.enter_context(preserved(device, learn.model, learn.loss_func, *transforms, *_generators(learn)))
-        undo.enter_context(without_hooks(*modules))
+        undo.enter_context(Sandbox(device, *modules, learn.loss_func, *transforms, *_generators(learn)).run(noise=True))
         undo.enter_context(warnings.catch_warnings())
         warnings.simplefilter("ignore")
-        if device.type == "cuda":
-            undo.enter_context(without_tf32())
         seed_streams(0, device)
         yield
 
@@ -145,7 +141,7 @@ def _fill_zeros(learn: Learner) -> None:
 # %% ../../nbs/api/checkpoint/36_evidence.ipynb #33c2aa86
 def _output(learn: Learner, xb: tuple) -> Any:
     getattr(learn.model.eval(), "reset", noop)()
-    return learn.model(*tree_map_only(Tensor, Tensor.clone, xb))
+    return learn.model(*map_leaves(Tensor.clone, xb, Tensor))
 
 
 def _gradient(learn: Learner, xb: tuple) -> Sketch:
@@ -159,7 +155,7 @@ def _gradient(learn: Learner, xb: tuple) -> Sketch:
 
 # %% ../../nbs/api/checkpoint/36_evidence.ipynb #06bf42bb
 def _loss(learn: Learner, pred: Any, yb: tuple) -> Sketch:
-    pred = tree_map_only(Tensor, lambda t: t.detach().requires_grad_(t.is_floating_point()), pred)
+    pred = map_leaves(lambda t: t.detach().requires_grad_(t.is_floating_point()), pred, Tensor)
     with torch.enable_grad():
         loss = learn.loss_func(pred, *yb)
         leaves = [t for t in tensors_in(pred) if t.requires_grad]
@@ -188,7 +184,7 @@ def _compute(learn: Learner, device: torch.device, rows: int, nudge: float) -> d
     with may_fail(), torch.no_grad(), without_noise():
         dl, batch = [*batches.values()][-1]
         n_inp = vars(learn.dls).get("n_inp") or getattr(dl, "n_inp", max(1, len(batch) - 1))
-        xb = tree_map_only(Tensor, lambda t: t * (1 + nudge) if t.is_floating_point() else t, tuple(batch[:n_inp]))
+        xb = map_leaves(lambda t: t * (1 + nudge) if t.is_floating_point() else t, tuple(batch[:n_inp]), Tensor)
         _fill_zeros(learn)
         found[f"forward: the model's output{suffix}"] = sketch(pred := _output(learn, xb))
         with may_fail():

@@ -15,7 +15,6 @@ from typing import Any
 
 import numpy as np
 import torch
-from accelerate.utils import send_to_device
 from fastai.callback.core import Callback
 from fastai.data.load import DataLoader
 from fastai.learner import Learner
@@ -30,10 +29,11 @@ from ..cluster.environment import job_rank
 from ..comm.callbacks import is_rank0_only
 from ..comm.checksums import checksums
 from ..comm.messages import digest
+from ..comm.nests import map_leaves, tensors_in
 from ..comm.randomness import random_state, set_random_state
 from ..comm.reflection import all_tensors, learner_modules, named_tensors
 from ..comm.stateful import Stateful
-from ..comm.tensors import Sharded, has_bits, mapped_empty, tensors_in
+from ..comm.tensors import Sharded, has_bits, mapped_empty
 from ..data.global_batch import unwrapped
 from ..data.sampling import loader_state, set_loader_state
 from ..parallel.optimizer_state import placed, read_entries, write_entries
@@ -227,7 +227,7 @@ class HiddenState(_Part):
     def load_state_dict(self, state: dict[str, Any]) -> None:
         layers = named_layers(self.learn)
         for name in state.keys() & layers.keys():
-            vars(layers[name]).update(send_to_device(state[name], self.device))
+            vars(layers[name]).update(map_leaves(lambda t: t.to(self.device), state[name], Tensor))
 
 # %% ../../nbs/api/checkpoint/32_parts.ipynb #43ab60ee
 @dataclass

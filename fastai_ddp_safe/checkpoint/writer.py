@@ -24,7 +24,8 @@ from .lock import hold_lock
 from .parts import Weights
 from .rank_parts import Part, notes_on, tell, with_places, write_part
 from .staging import background
-from ..comm.tensors import plain, tensors_in
+from ..comm.nests import tensors_in
+from ..comm.tensors import plain
 
 # %% ../../nbs/api/checkpoint/54_writer.ipynb #8540a138
 def _extremes(t: Tensor) -> Tensor:

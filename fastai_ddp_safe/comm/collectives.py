@@ -28,8 +28,34 @@ _all_gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_t
 _reduce_scatter = getattr(dist, "reduce_scatter_single", None) or dist.reduce_scatter_tensor
 
 
-class _Messenger(Voter):
-    "Python values between ranks, over `control`. Each message follows a vote, so its receiver is there."
+class World(Voter):
+    """The ranks of a job, which vote and pass values and tensors.
+
+    Each value follows a vote, so its receiver is there. All ranks make the same calls on `group`, or all are told.
+    """
+
+    def __init__(self, rank: int = 0, size: int = 1, control: dist.ProcessGroup | None = None):
+        super().__init__(rank, size, control)
+        self.device = torch.device("cpu")
+        self.group: dist.ProcessGroup | None = None
+        self.own_group: dist.ProcessGroup | None = None  # this rank alone, for other people's collectives
+        self.is_alone = False
+        self.may_be_asked = False  # for shards at any moment, so this rank must wait nowhere but in a vote
+
+    @contextmanager
+    def alone(self) -> Iterator[None]:
+        "Code inside acts as in one process, and exchanges nothing."
+        was_alone, self.is_alone = self.is_alone, True
+        try:
+            yield
+        finally:
+            self.is_alone = was_alone
+
+    @contextmanager
+    def by_itself(self) -> Iterator[None]:
+        "The same, and other people's code sees a default group of one."
+        with self.alone(), default_group(self.own_group):
+            yield
 
     def is_gone(self, rank: int) -> bool:
         "Whether the connection to `rank` has closed. Nobody receives the probe; starting it is what fails."
@@ -89,33 +115,6 @@ class _Messenger(Voter):
         with self.talking():
             dist.recv(data, source, self.control)
         return data
-
-# %% ../../nbs/api/comm/30_collectives.ipynb #4aebce8e
-class World(_Messenger):
-    "The ranks of a job. Every rank makes the same calls on `group`, in the same order, or all are told."
-
-    def __init__(self, rank: int = 0, size: int = 1, control: dist.ProcessGroup | None = None):
-        super().__init__(rank, size, control)
-        self.device = torch.device("cpu")
-        self.group: dist.ProcessGroup | None = None
-        self.own_group: dist.ProcessGroup | None = None  # this rank alone, for other people's collectives
-        self.is_alone = False
-        self.may_be_asked = False  # for shards at any moment, so this rank must wait nowhere but in a vote
-
-    @contextmanager
-    def alone(self) -> Iterator[None]:
-        "Code inside acts as in one process, and exchanges nothing."
-        was_alone, self.is_alone = self.is_alone, True
-        try:
-            yield
-        finally:
-            self.is_alone = was_alone
-
-    @contextmanager
-    def by_itself(self) -> Iterator[None]:
-        "The same, and other people's code sees a default group of one."
-        with self.alone(), default_group(self.own_group):
-            yield
 
     def count_call(self, label: int = 0) -> None:
         votes, calls, call_digest = self.progress.position

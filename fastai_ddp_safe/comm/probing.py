@@ -4,14 +4,14 @@
 
 # %% auto #0
 __all__ = ['without_noise', 'without_tf32', 'hook_tables', 'outside_hooks', 'without_hooks', 'written_by', 'storage_of',
-           'is_torchs', 'refill', 'is_all_zero', 'try_value', 'Preserver', 'preserved']
+           'is_torchs', 'refill', 'is_all_zero', 'try_value', 'Sandbox']
 
 # %% ../../nbs/api/comm/57_probing.ipynb #a9157404
 import pickle
 import random
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from functools import cache
 from types import CellType, FunctionType
 from typing import Any
@@ -22,9 +22,10 @@ from torch import Tensor, nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from .bounds import check_bounds
+from .nests import tensors_in
 from .randomness import generator_state, is_generator, kept_random_state, set_generator_state
 from .reflection import cell_values, forward_of, is_opaque, is_third_party, parts, replacing, walk
-from .tensors import Sharded, Sliced, plain, tensors_in
+from .tensors import Sharded, Sliced, plain
 
 # %% ../../nbs/api/comm/57_probing.ipynb #585ced94
 _DRAWS = ("rand_like", "randn", "normal", "uniform", "exponential", "poisson")
@@ -264,42 +265,44 @@ def is_all_zero(t: Tensor) -> bool:
 
 
 def try_value(t: Tensor, value: Tensor) -> None:
-    "Inside `preserved`: this rank computes with `value` for `t`. That of a sharded one waits in host memory."
+    "Inside a sandbox: this rank computes with `value` for `t`. That of a sharded one waits in host memory."
     if isinstance(t, Sharded):
         vars(t)["trial_value"] = value.to("cpu", t.dtype)
     else:
         t.data = value.to(t)
 
 
-class Preserver:
-    "`preserved`, for several uses with one walk over what `roots` hold."
+class Sandbox:
+    """Runs a check on the user's objects. Afterwards the random generators, and all that `roots` hold, are as before.
+
+    One walk over the `roots` serves any number of runs.
+    """
 
     def __init__(self, device: torch.device, *roots: Any):
-        self.device, self.objects = device, _reach(roots)
+        self.device, self.roots, self.objects = device, roots, _reach(roots)
         self.generators = list(filter(is_generator, self.objects))
         tensors = [t for t in self.objects if isinstance(t, Tensor)]
         self.tensors = [t for t in tensors if not (isinstance(t, Sliced) or nn.parameter.is_lazy(t))]
         self.buffers = {id(t) for m in self.objects if isinstance(m, nn.Module) for t in m._buffers.values()}
 
     def generator_states(self) -> bytes:
-        "Those of Python's and NumPy's streams, and of the generators that `roots` hold."
+        "Those of Python and NumPy, and of the generators that `roots` hold."
         own = map(generator_state, self.generators)
         states = [state.numpy() if isinstance(state, Tensor) else state for state in own]
         return pickle.dumps([random.getstate(), np.random.get_state(), *states])
 
     @contextmanager
-    def __call__(self) -> Iterator[Callable[[Tensor], bool]]:
-        "Yields a test of whether a tensor may have been changed."
-        try:
-            with kept_random_state(self.device), _kept_containers(self.objects, self.generators):
-                with _kept_tensors(self.tensors, self.buffers) as may_have_changed:
-                    yield may_have_changed
-        finally:
-            torch.clear_autocast_cache()  # a cast made under `no_grad` would keep the next backward from its weight
+    def run(self, noise: bool = False, hooks: bool = False) -> Iterator[Callable[[Tensor], bool]]:
+        """Inside, no tensor has a gradient yet, and TF32 is off. So are `noise` and the user's `hooks`, by default.
 
-
-@contextmanager
-def preserved(device: torch.device, *roots: Any) -> Iterator[None]:
-    "Afterwards the random streams, and all that `roots` hold, are as before. Inside, no tensor has a gradient yet."
-    with Preserver(device, *roots)():
-        yield
+        Yields a test of whether a tensor may have been changed.
+        """
+        with ExitStack() as stack:
+            stack.callback(torch.clear_autocast_cache)  # a cast made under `no_grad` would cut off its weight
+            stack.enter_context(nullcontext() if hooks else without_hooks(*self.roots))
+            stack.enter_context(without_tf32() if self.device.type == "cuda" else nullcontext())
+            stack.enter_context(kept_random_state(self.device))
+            stack.enter_context(_kept_containers(self.objects, self.generators))
+            may_have_changed = stack.enter_context(_kept_tensors(self.tensors, self.buffers))
+            stack.enter_context(nullcontext() if noise else without_noise())
+            yield may_have_changed

@@ -25,7 +25,7 @@ from fastai.learner import Learner, replacing_yield
 from fastcore.foundation import L
 from torch import Tensor, nn
 
-from .tensors import like
+from .nests import like
 
 # %% ../../nbs/api/comm/50_reflection.ipynb #d43bb8d0
 _OPAQUE = (type, ModuleType, FunctionType, Learner, DataLoader, FilteredBase, torch.utils.data.Dataset)

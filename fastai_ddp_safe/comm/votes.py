@@ -109,9 +109,25 @@ _VALUES = 5
 OPTIMIZER_STATE, SHARDS, SLICES = 2, 3, 4  # what a request may be about, as a ballot's `optional`
 _VOTE_TAG = 2  # its own, since a rank may listen for a vote while other messages pass
 
-# %% ../../nbs/api/comm/20_votes.ipynb #acede0bb
-class _Channel:
-    "Small messages between all ranks. A lost connection ends the job through the watchdog, which knows whose it was."
+# %% ../../nbs/api/comm/20_votes.ipynb #73ff60be
+_LONE_CANCEL = (
+    "Not every rank raised this within the backward, and the others cannot take back their gradients. Have the hook "
+    "set a flag, and raise the cancel from a callback, as in `before_step`."
+)
+
+
+def _left_a_backward(error: BaseException) -> bool:
+    "Whether `error` came out of autograd's engine, as from a gradient hook."
+    entries = torch.autograd.backward.__code__, torch.autograd.grad.__code__
+    return any(frame.f_code in entries for frame, _ in traceback.walk_tb(error.__traceback__))
+
+# %% ../../nbs/api/comm/20_votes.ipynb #b63583c3
+class Voter:
+    """One rank's part in the votes of a job.
+
+    All ranks see the same ballots, so all go on, or all raise. Errors and signals count first, then cancels, and then
+    whether the ranks are doing the same. A lost connection ends the job through the watchdog.
+    """
 
     def __init__(self, rank: int = 0, size: int = 1, control: dist.ProcessGroup | None = None):
         self.rank, self.size, self.control, self.progress = rank, size, control, Progress()
@@ -156,10 +172,6 @@ class _Channel:
             sizes = finish(exchange(self.control, self.rank, self.size, torch.tensor(len(data), device="cpu")[None]))
         return self._gather(data, sizes.flatten().tolist())
 
-# %% ../../nbs/api/comm/20_votes.ipynb #0e3d82f1
-class _BallotBox(_Channel):
-    "Casts and collects ballots."
-
     def _cast(self, doing: str, values: tuple[float, ...], status: int = _FINE, optional: int = 0) -> Exchange:
         progress, (votes, calls, call_digest) = self.progress, self.progress.position
         held = self.holder.unused() if self.holder else (0, 0)
@@ -183,10 +195,6 @@ class _BallotBox(_Channel):
         if self.holder and len({b.held for b in ballots}) == 1:
             self.holder.drop(reduce(and_, (int(b.unused) for b in ballots)))
         return ballots
-
-# %% ../../nbs/api/comm/20_votes.ipynb #9639afe2
-class _Tally(_BallotBox):
-    "Counts ballots. All ranks see the same ones, so all go on, or all raise."
 
     def _answer_requests(self, ballots: list[_Ballot]) -> bool:
         topics = sorted({int(b.optional) for b in ballots} & self.on_request.keys())
@@ -253,22 +261,6 @@ class _Tally(_BallotBox):
         told = ", but ".join(f"rank {doings.index(text)} is {text}" for text in dict.fromkeys(doings))
         fix = "Every rank must run the same fits on the same data; put work for rank 0 alone in `rank0_only`."
         raise agreed(RankFailure(f"The ranks are out of step: {told}. {fix}"))
-
-# %% ../../nbs/api/comm/20_votes.ipynb #73ff60be
-_LONE_CANCEL = (
-    "Not every rank raised this within the backward, and the others cannot take back their gradients. Have the hook "
-    "set a flag, and raise the cancel from a callback, as in `before_step`."
-)
-
-
-def _left_a_backward(error: BaseException) -> bool:
-    "Whether `error` came out of autograd's engine, as from a gradient hook."
-    entries = torch.autograd.backward.__code__, torch.autograd.grad.__code__
-    return any(frame.f_code in entries for frame, _ in traceback.walk_tb(error.__traceback__))
-
-# %% ../../nbs/api/comm/20_votes.ipynb #b63583c3
-class Voter(_Tally):
-    "One rank's part in the votes of a job."
 
     def vote(self, doing: str, *values: float) -> list[list[float]]:
         "Every rank's `values`, a list for each value. `doing` completes the sentence 'rank 1 is ...'."

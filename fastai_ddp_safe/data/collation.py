@@ -17,10 +17,11 @@ from torch import Tensor
 from torch.utils import data as torch_data
 
 from ..comm.callbacks import is_users_code
-from ..comm.probing import preserved, without_noise
+from ..comm.nests import cpu_copy, tensors_in
+from ..comm.probing import Sandbox
 from ..comm.randomness import seed_streams
 from ..comm.rows import count_rows, lengths
-from ..comm.tensors import cpu_copy, plain, tensors_in
+from ..comm.tensors import plain
 
 # %% ../../nbs/api/data/35_collation.ipynb #e8a26516
 def may_pad(dl: Any) -> bool:
@@ -89,7 +90,7 @@ def check_collation(collate: Callable[[list], Any], items: list, owner: Any = No
     n, k, made = len(items), len(items) // 2, []
     for seed, some in ((0, items), (1, items), (0, items[:k]), (0, items[k:])):
         try:
-            with preserved(cpu, [collate, getattr(owner, "__dict__", None)]), without_noise():
+            with Sandbox(cpu, [collate, getattr(owner, "__dict__", None)]).run():
                 seed_streams(seed, cpu)
                 made.append(collate(cpu_copy(some)))
         except Exception:  # it needs a batch of full size

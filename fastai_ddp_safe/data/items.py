@@ -19,7 +19,7 @@ from torch.utils import data as torch_data
 
 from ..comm.checksums import checksums
 from ..comm.collectives import World
-from ..comm.probing import Preserver, preserved
+from ..comm.probing import Sandbox
 from ..comm.randomness import seed_streams
 from ..comm.reflection import slots
 from ..comm.tensors import plain
@@ -37,9 +37,9 @@ class _Sample(Fetcher):
 
     def __getitem__(self, indices: Any) -> Any:
         found, cpu = {}, torch.device("cpu")
-        preserving = Preserver(cpu, self.collate, vars(self.dl))
+        sandbox = Sandbox(cpu, self.collate, vars(self.dl))
         for index in indices:
-            with preserving(), suppress(Exception):  # the pass itself reports an item that cannot be loaded
+            with sandbox.run(noise=True), suppress(Exception):  # the pass itself reports an item that cannot be loaded
                 seed_streams(0, cpu)
                 found[str(index), "item"] = items = self.items([index])
                 found[str(index), "batch"] = self.collate(items)
@@ -96,7 +96,7 @@ def differing_item(world: World, dl: Any, plan: Plan) -> tuple[str, int] | None:
 def refuse_other_items(world: World, dl: Any, plan: Plan) -> None:
     if world.size == 1:
         return
-    with preserved(torch.device("cpu"), *item_generators(dl).values()):
+    with Sandbox(torch.device("cpu"), *item_generators(dl).values()).run(noise=True):
         found = differing_item(world, dl, plan)
     if found:
         raise RuntimeError(

@@ -26,7 +26,7 @@ from ..comm.callbacks import is_per_rank
 from ..comm.collectives import World
 from ..comm.devices import call_placed
 from ..comm.messages import digest, pack
-from ..comm.probing import preserved
+from ..comm.probing import Sandbox
 from ..comm.process_groups import active_world
 from ..comm.randomness import own_streams, reseed, seed_streams
 from ..comm.rows import count_rows, take_rows
@@ -69,7 +69,7 @@ class Fetcher(torch_data.Dataset):
         return self.dl.do_batch if isinstance(self.dl, DataLoader) else self.dl.collate_fn
 
     def _unnoticed_items(self, indices: Sequence) -> list:
-        with preserved(torch.device("cpu"), vars(self.dl), *item_generators(self.dl).values()):
+        with Sandbox(torch.device("cpu"), vars(self.dl), *item_generators(self.dl).values()).run(noise=True):
             return self.items(indices)
 
     def __getitem__(self, job: Job) -> dict[str, Any]:

@@ -16,9 +16,9 @@ from torch import Tensor
 
 from ..comm.collectives import World
 from ..comm.messages import unpack
+from ..comm.nests import leaves_by_path, like, map_nest
 from ..comm.randomness import kept_random_state, seed_streams
-from ..comm.rows import is_row_list, map_parts, parts_in
-from ..comm.tensors import like
+from ..comm.rows import is_row_list
 
 # %% ../../nbs/api/data/37_padding.ipynb #b960a1dd
 def _map_parts(function: Callable[[tuple, Any], Any], value: Any, rows: int, lists_rows: bool) -> Any:
@@ -27,7 +27,7 @@ def _map_parts(function: Callable[[tuple, Any], Any], value: Any, rows: int, lis
     def has_rows(path: tuple, part: Any) -> bool:
         return isinstance(part, (Tensor, np.ndarray)) or (bool(path) and lists_rows and is_row_list(part, rows, True))
 
-    return map_parts(lambda path, part: function(path, part) if has_rows(path, part) else part, value, has_rows)
+    return map_nest(lambda path, part: function(path, part) if has_rows(path, part) else part, value, has_rows)
 
 # %% ../../nbs/api/data/37_padding.ipynb #3cec3606
 class Outline(NamedTuple):
@@ -94,7 +94,7 @@ def padded_as_whole(
             "The ranks pad their items to other lengths, and cannot send them to each other. Give the dataset items "
             "that can be pickled, or pad to a fixed length."
         )
-    own, total = parts_in(fetched["batch"]), sum(outline.rows for outline in outlines)
+    own, total = leaves_by_path(fetched["batch"]), sum(outline.rows for outline in outlines)
     with suppress(Exception), kept_random_state(cpu):
         seed_streams(seed, cpu)
         whole = collate([item for theirs in everyones for item in unpack(theirs)])

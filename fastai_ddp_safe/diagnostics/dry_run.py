@@ -28,15 +28,16 @@ from torch import Tensor, nn
 
 from ..comm.callbacks import handler, is_rank0_only, per_rank
 from ..comm.devices import move_tensors
-from ..comm.probing import preserved, without_noise, without_tf32
+from ..comm.nests import cpu_copy, tensors_in
+from ..comm.probing import Sandbox
 from ..comm.randomness import kept_random_state
 from ..comm.reflection import learner_modules, named_tensors, replacing
 from ..comm.rows import count_rows
-from ..comm.tensors import cpu_copy, plain, tensors_in
+from ..comm.tensors import plain
 from ..data.sampling import loader_state, set_loader_state
 from ..loop.options import Options
-from ..loop.start_line import printed
 from ..loop.patches import TRAINER
+from ..loop.start_line import printed
 
 # %% ../../nbs/api/diagnostics/10_dry_run.ipynb #a16b6334
 _LEFT_OUT = (Recorder, TrackerCallback, MixHandler, GradientAccumulation, GradientClip, ParamScheduler, MixedPrecision)
@@ -66,7 +67,7 @@ def _on_loan(learn: Learner, dl: DataLoader, device: torch.device, last: Callbac
     ]
     held = [*handlers, *(v for name, v in before.items() if isinstance(v, (list, dict)))]
     try:
-        with preserved(device, learn.model, learn.loss_func, *cbs, *held):
+        with Sandbox(device, learn.model, learn.loss_func, *cbs, *held).run(hooks=True):
             for name in (TRAINER, "progress", "scaler", "mixed_precision", "non_native_mixed_precision"):
                 vars(learn).pop(name, None)
             for cb in cbs:  # they may save the model or close a log there
@@ -160,13 +161,7 @@ def two_steps(
             same = dict(sync_bn=options.sync_bn, loss_weight=options.loss_weight, device=device)
             stack.enter_context(replacing(printed, "is_muted", True))  # this batch is not the user's
             stack.enter_context(learn.safe_distrib_ctx(split_batches=True, **same, **options.memory_options()))
-        if device.type == "cuda":
-            stack.enter_context(without_tf32())
-        for context in (
-            observer.watching(learn.model) if layers else nullcontext(),
-            learn.no_logging(),
-            without_noise(),
-        ):
-            stack.enter_context(context)
+        stack.enter_context(observer.watching(learn.model) if layers else nullcontext())
+        stack.enter_context(learn.no_logging())
         learn.fit(1, lr=0.0)
     return observer

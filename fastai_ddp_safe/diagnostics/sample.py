@@ -18,10 +18,10 @@ from fastcore.basics import noop
 from fasttransform import Pipeline
 
 from ..comm.checksums import checksums
+from ..comm.nests import cpu_copy, tensors_in
 from ..comm.randomness import kept_random_state, seed_streams
 from ..comm.reflection import replacing
 from ..comm.rows import count_rows, take_rows
-from ..comm.tensors import cpu_copy, tensors_in
 from ..data.global_batch import is_stream
 from ..data.sampling import draw_plan
 

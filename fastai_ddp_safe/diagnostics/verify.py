@@ -18,7 +18,7 @@ from torch import Tensor
 from torch.nn.modules.batchnorm import _BatchNorm
 
 from ..comm.callbacks import run_on_rank0
-from ..comm.probing import preserved
+from ..comm.probing import Sandbox
 from ..comm.randomness import seed_streams
 from ..comm.reflection import learner_modules
 from ..data.global_batch import is_stream
@@ -158,7 +158,8 @@ def verify_distrib(self: Learner) -> Report:
             refuse_other_items(world, train, world.broadcast("verifying", draw_plan(train)))
         sample = run_on_rank0(world, "verifying", lambda: draw_sample(train, world.size, split))
         dl = sample_loader(train, *sample, world.device)  # type: ignore[call-arg]
-        with trainer.loop.strategy.whole_model() as home, preserved(world.device, *learner_modules(self).values()):
+        modules = learner_modules(self).values()
+        with trainer.loop.strategy.whole_model() as home, Sandbox(world.device, *modules).run(noise=True, hooks=True):
             adopt_weights(world, self, "verifying")
             seed_streams(0, world.device)
             layers = trainer.options.micro_batch is None  # else they see parts, and it makes checks of its own

@@ -30,8 +30,8 @@ from ..data.items import differing_item
 from ..data.loading import LocalBatch, end_pass, load, load_slices
 from ..data.sampling import BatchRequest, Plan, agree_on_draw, cut_plan, draw_plan
 from ..data.streams import Stream
-from .watchers import is_watched, watching_callbacks
 from .metrics import added, in_batch_order, mergeable_state, owners_batch
+from .watchers import is_watched, watching_callbacks
 from ..parallel.layers import renormalises
 from ..parallel.slices import store_of
 
@@ -61,10 +61,18 @@ def _changes_itself(model: nn.Module) -> bool:
     return any(renormalises(m) or (m.training and getattr(m, "track_running_stats", False)) for m in model.modules())
 
 # %% ../../nbs/api/evaluation/30_evaluator.ipynb #f6c50909
-class _Rounds:
-    "This rank's batches of one evaluation, and the merging of what all ranks made of theirs."
+class Evaluator:
+    "One pass over `learn.dl`. Afterwards every rank has the metrics and predictions of one process."
 
-    def __init__(self, world: World, learn: Learner):
+    def __init__(
+        self,
+        world: World,
+        learn: Learner,
+        compare_items: Callable[[Any, Plan], None] | None,
+        share: Callable[[Iterable[LocalBatch]], None],
+    ):
+        self.share = share  # runs batches of which each rank has a slice
+        self.compare_items = compare_items  # a fit's, which refuses a difference. Outside one, it is allowed.
         self.world, self.learn, self.dl = world, learn, unwrapped(learn.dl)
         recorders = [cb for cb in learn.cbs if isinstance(cb, Recorder)]
         self.metrics: list[Metric] = list(recorders[0]._valid_mets) if recorders else []
@@ -119,21 +127,6 @@ class _Rounds:
             vars(holder)[name] = in_batch_order(list(parts), numbers_kept) if listed else added(list(parts))
         if last is not None:
             raise CancelValidException
-
-# %% ../../nbs/api/evaluation/30_evaluator.ipynb #34d2e4b8
-class Evaluator(_Rounds):
-    "One pass over `learn.dl`. Afterwards every rank has the metrics and predictions of one process."
-
-    def __init__(
-        self,
-        world: World,
-        learn: Learner,
-        compare_items: Callable[[Any, Plan], None] | None,
-        share: Callable[[Iterable[LocalBatch]], None],
-    ):
-        super().__init__(world, learn)
-        self.share = share  # runs batches of which each rank has a slice
-        self.compare_items = compare_items  # a fit's, which refuses a difference. Outside one, it is allowed.
 
     def _can_share(self, plan: Plan) -> bool:
         "Whether the ranks are about to load the same batches."

@@ -11,14 +11,13 @@ from numbers import Number
 from typing import Any
 
 import numpy as np
-from accelerate.utils import send_to_device
 from fastai import metrics as shipped
 from fastai.learner import AvgLoss, AvgMetric, Learner, Metric
 from fastcore.basics import detuplify
 from torch import Tensor, nn
-from torch.utils._pytree import tree_leaves
 
 from ..comm.collectives import World
+from ..comm.nests import leaves, map_leaves
 
 # %% ../../nbs/api/evaluation/10_metrics.ipynb #ca158600
 _STATE = {
@@ -53,7 +52,7 @@ def added(parts: list) -> Any:
 
 # %% ../../nbs/api/evaluation/10_metrics.ipynb #dfdeb466
 def _is_data(value: Any) -> bool:
-    return all(leaf is None or isinstance(leaf, (Tensor, np.ndarray, Number, str)) for leaf in tree_leaves(value))
+    return all(leaf is None or isinstance(leaf, (Tensor, np.ndarray, Number, str)) for leaf in leaves(value))
 
 
 class _Absent:
@@ -95,6 +94,6 @@ def owners_batch(world: World, learn: Learner, owner: int) -> BatchView:
 
     def fetch(name: str, ours: Any) -> Any:
         theirs = world.broadcast(f"passing `{name}` to a metric", ours if world.rank == owner else None, owner)
-        return ours if world.rank == owner else send_to_device(theirs, world.device)
+        return ours if world.rank == owner else map_leaves(lambda t: t.to(world.device), theirs, Tensor)
 
     return BatchView(learn, fetch)

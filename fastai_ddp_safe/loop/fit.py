@@ -19,7 +19,6 @@ from torch import nn
 from ..checkpoint.checkpointer import Checkpointer
 from ..checkpoint.snapshots import RunState
 from ..cluster.announcements import announce
-from ..cluster.timing import timed_steps
 from ..comm.callbacks import is_rank0_only
 from ..comm.collectives import World
 from ..comm.devices import place_learner, place_loader
@@ -39,6 +38,7 @@ from ..data.sampling import Plan, agree_on_draw, cut_plan, draw_plan
 from ..data.streams import Stream
 from .options import Options
 from .shared_batches import SharedBatches
+from .timer import StepTimer
 from .train_batch import TrainBatch, follow_canceller
 from ..parallel.layers import Layers, align_buffers
 from ..parallel.strategy import Strategy
@@ -122,6 +122,7 @@ class Fit:
         self.factor = 1 if options.split_batches else world.size
         self.global_loader = GlobalLoaders(world, learn, self.factor, undo).get
         self.layers, self.costs = Layers(world, options.sync_bn, undo), GatherCosts()
+        self.timer = StepTimer(world.progress.waits, world.device)
         self.modules: dict[str, nn.Module] = {}  # that all ranks train
         self.train_batch: TrainBatch | None = None  # of the pass in progress
         self.checkpoints: Checkpointer | None = None
@@ -179,8 +180,10 @@ class Fit:
         with closing(self._local_batches(dl)) as local_batches:  # type: ignore[type-var]
             learn.n_iter, learn.iter = len(dl), -1
             with shared.active(), replacing(self, "train_batch", stages):
-                for local in timed_steps(world.progress.timer, shared.shown(local_batches)):
-                    self._train_on(stages, local)
+                self.timer.start_pass()
+                for local in shared.shown(local_batches):
+                    with self.timer.step():
+                        self._train_on(stages, local)
         if checkpoints:
             checkpoints.after_batches()
         if not is_stream(dl):
@@ -188,7 +191,7 @@ class Fit:
 
     def _train_on(self, stages: TrainBatch, local: LocalBatch) -> None:
         stages.stepped = stages.due = False
-        self.world.progress.timer.rows += local.rows or 0
+        self.timer.rows += local.rows or 0
         try:
             stages.shared.run(local)
         finally:  # a rank that cancels in `after_batch` has taken the step too

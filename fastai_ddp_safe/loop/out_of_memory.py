@@ -7,57 +7,22 @@ __all__ = ['Usage', 'usage', 'advice', 'explaining']
 
 # %% ../../nbs/api/loop/14_out_of_memory.ipynb #19395196
 import sys
-import traceback
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
-from typing import Any, NamedTuple
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from typing import NamedTuple
 
 import torch
 from fastai.learner import Learner
 from torch import Tensor, nn
 
 from ..cluster.environment import job_size
+from ..comm.nests import tensors_in
 from ..comm.probing import storage_of
-from ..comm.tensors import graph_nodes
 from .options import Options
 from ..parallel.blocks import repeated_blocks
 from ..parallel.optimizer_state import read_entries
 from ..parallel.part_checks import bodies, obstacle
-from ..parallel.second_run import leaves, tensor_leaves
-from ..parallel.slices import stored
 from ..parallel.view import current_view
-
-# %% ../../nbs/api/loop/14_out_of_memory.ipynb #502bc6cb
-_SAVED = "_raw_saved_self".removesuffix("self")  # a node has one such attribute for each argument that it saves
-
-
-def _held_by(saved: Any) -> Any:
-    if hasattr(saved, "data"):
-        return saved.data
-    seen: list[Tensor] = []  # torch 2.9 shows it only to a hook, and only if it has none yet
-
-    def pack(t: Tensor) -> Tensor:
-        seen.append(t.detach())
-        return seen[0]
-
-    saved.register_hooks(pack, lambda t: t)
-    return seen
-
-
-def _saved_by(node: Any) -> list[Any]:
-    "Read without unpacking, which would run a recomputed block."
-    saved = []
-    for name in (name for name in dir(node) if name.startswith(_SAVED)):
-        with suppress(RuntimeError):  # the backward has freed it
-            saved += [_held_by(item) for item in leaves(getattr(node, name)) if item is not None]
-    return saved
-
-
-def _activations(error: BaseException) -> list[Tensor]:
-    values = [value for frame, _ in traceback.walk_tb(error.__traceback__) for value in frame.f_locals.values()]
-    tensors = [t for value in values for t in (value if type(value) is tuple else [value]) if isinstance(t, Tensor)]
-    tensors = [stored(t) for t in tensors if not nn.parameter.is_lazy(t)]
-    return tensor_leaves([tensors, [_saved_by(node) for node in graph_nodes(tensors)]])
 
 # %% ../../nbs/api/loop/14_out_of_memory.ipynb #ba51d7c2
 class Usage(NamedTuple):
@@ -73,21 +38,17 @@ class Usage(NamedTuple):
         return ", ".join(f"{name} {size / 2**20:,.1f} MiB" for name, size in zip(names, self))
 
 
-def usage(learn: Learner, error: BaseException) -> Usage:
-    params, seen = list(learn.model.parameters()), dict[int, Any]()
+def usage(learn: Learner) -> Usage:
+    "What `learn` holds now."
 
-    def size(tensors: list[Tensor]) -> int:
-        storages = {
-            id(s): s
-            for s in (storage_of(t) for t in tensors if not nn.parameter.is_lazy(t) and t.layout == torch.strided)
-        }
-        new = [storage for key, storage in storages.items() if key not in seen]
-        seen.update(storages)
-        return sum(storage.nbytes() for storage in new)
+    def size(tensors: Iterable[Tensor]) -> int:
+        storages = {storage_of(t) for t in tensors if not nn.parameter.is_lazy(t) and t.layout == torch.strided}
+        return sum(storage.nbytes() for storage in storages)
 
-    grads = [p.grad for p in params if p.grad is not None]
-    state = tensor_leaves(read_entries(learn.opt)) if learn.opt else []
-    return Usage(size([*params, *learn.model.buffers()]), size(grads), size(state), size(_activations(error)))
+    params = list(learn.model.parameters())
+    state = tensors_in(read_entries(learn.opt)) if learn.opt else []
+    known = size([*params, *learn.model.buffers()]), size(p.grad for p in params if p.grad is not None), size(state)
+    return Usage(*known, max(torch.cuda.memory_allocated() - sum(known), 0))
 
 # %% ../../nbs/api/loop/14_out_of_memory.ipynb #1bbf3f96
 def _fewer_activations(learn: Learner, options: Options) -> str:
@@ -143,7 +104,7 @@ def explaining(learn: Learner, options: Options, stage: str) -> Iterator[None]:
         yield
     except torch.OutOfMemoryError as error:
         if not any(_START in str(text) for text in (error, *getattr(error, "__notes__", ()))):
-            used = usage(learn, error)
+            used = usage(learn)
             note = f"{_START}{_WHERE.get(stage, '')} with {used}. "
             note += f"For the same result from less: {advice(learn, options, stage, used)}."
             note += _on_gathering(used)

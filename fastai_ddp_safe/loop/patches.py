@@ -36,8 +36,10 @@ from fastcore.foundation import L
 from fastprogress import fastprogress
 from fasttransform import Transform
 from filelock import FileLock
+from torch.nn.modules.module import register_module_parameter_registration_hook
 
 from ..checkpoint import atomic_files as files
+from ..checkpoint.identity import seeding, setup_seed
 from ..checkpoint.loading import load_checkpoint
 from ..checkpoint.numbering import LEARNER_NUMBERS
 from ..checkpoint.parts import SET_UP
@@ -48,9 +50,9 @@ from ..comm.callbacks import is_left_to_rank0
 from ..comm.process_groups import active_world
 from ..comm.randomness import kept_random_state
 from ..data.global_batch import at_global_batch_size, counting_all_ranks, mark_global
-from .fit_timer import FIT_SPEED, timed_stage
 from .fresh_draws import drawing_apart
 from .stages import Loop
+from .timer import FIT_SPEED, timed_stage
 
 # %% ../../nbs/api/loop/50_patches.ipynb #2f7b09a2
 TRAINER = "safe_distributed_trainer"  # the learner's attribute for our callback
@@ -97,14 +99,14 @@ def _stage(original: Callable, learn: Learner, f: Callable, event_type: str, ex:
             with drawing_apart(learn):
                 original(learn, f, event_type, ex, final)
         else:
-            with timed_stage(learn, event_type) if trainer else nullcontext():
+            with timed_stage(learn, event_type, trainer.options) if trainer else nullcontext():
                 original(learn, f, event_type, ex, final)
 
 
 @_around(Learner, "_call_one")
 def _event(original: Callable, learn: Learner, name: str) -> None:
     if (loop := loop_of(learn)) and name in Callback._methods:
-        loop.dispatch(name)
+        loop.events.dispatch(name)
     elif any(map(is_left_to_rank0, learn.cbs)) and job_rank() and not _under_stock_trainer():
         for cb in learn.cbs.sorted("order").filter(is_left_to_rank0, negate=True):
             cb(name)
@@ -197,6 +199,14 @@ def _from_df(original: Callable, cls: type, df: Any, *args: Any, **kwargs: Any) 
 def _new_loader(original: Callable, dl: DataLoader, *args: Any, **kwargs: Any) -> None:
     original(dl, *args, **kwargs)
     mark_global(dl)
+
+# %% ../../nbs/api/loop/50_patches.ipynb #242061c0
+def _note_parameter(*_: Any) -> None:
+    seeding["late"] = seeding["late"] or setup_seed() is None
+
+
+if job_size() == 1:
+    register_module_parameter_registration_hook(_note_parameter)
 
 # %% ../../nbs/api/loop/50_patches.ipynb #fab1785d
 def _contents(value: Any) -> list[int]:

@@ -19,10 +19,10 @@ from fastai.learner import Learner, Recorder
 from fastai.torch_core import to_device
 
 from ..comm.callbacks import handler, is_known_loss, is_left_to_rank0, is_per_rank, is_users_code
+from ..comm.nests import tensors_in
 from ..comm.randomness import adopt_rank0_streams, streams_digest
 from ..comm.reflection import replacing
 from ..comm.rows import count_rows
-from ..comm.tensors import tensors_in
 from ..comm.votes import EmptySlice
 from ..data.loading import LocalBatch
 from ..data.streams import cut_again

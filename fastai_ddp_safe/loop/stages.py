@@ -28,10 +28,10 @@ from ..data.loading import LocalBatch
 from ..evaluation.evaluator import Evaluator, inference_key
 from .events import Events
 from .fit import Fit
-from .fit_timer import FitTimer
 from .fresh_draws import drawing_afresh
 from .options import Options
 from .shared_batches import SharedBatches, closing_autocast
+from .timer import FIT_SPEED, finish_timing
 from .train_batch import Body
 from ..parallel.layers import Layers
 from ..parallel.strategy import Strategy
@@ -136,16 +136,16 @@ def _all_evaluate(world: World, learn: Learner, in_fit: bool) -> bool:
     return key is not None and world.all_are(f"evaluating ({digest(key, weights):x})")
 
 # %% ../../nbs/api/loop/40_stages.ipynb #724567c0
-class Loop(Events):
+class Loop:
     "A learner's stages, for the length of a context. The ranks enter and leave each together, unless one is alone."
 
     def __init__(self, world: World, learn: Learner, options: Options, strategy: Strategy):
-        super().__init__(world, learn)
-        self.options, self.strategy = options, strategy
+        self.world, self.learn, self.options, self.strategy = world, learn, options, strategy
+        self.events = Events(world, learn)  # which knows the fit and the evaluation in progress
 
     def stage(self, body: Body, name: str, cancel: type[BaseException], final: Body) -> None:
-        world, training, stage = self.world, self.training, Stage(name, body, cancel)
-        alone = self.in_callback or world.is_alone
+        world, training, stage = self.world, self.events.training, Stage(name, body, cancel)
+        alone = self.events.in_callback or world.is_alone
         if alone or (name == "validate" and not _all_evaluate(world, self.learn, training is not None)):
             validating = world.progress.validating or name == "validate"  # so that the watchdog notices a hang
             with world.alone(), replacing(world.progress, "validating", validating):
@@ -160,60 +160,61 @@ class Loop(Events):
             _run_training_pass(training, stage)
         elif training and training.train_batch:
             getattr(training.train_batch, name)(body)
-        elif self.evaluation and (world.progress.signal or world.stopping):
+        elif self.events.evaluation and (world.progress.signal or world.stopping):
             raise StopRequested
-        elif self.validating and name == "batch":
-            self.validating.batch(body)
+        elif self.events.validating and name == "batch":
+            self.events.validating.batch(body)
         else:
             self._alone(stage)
         final()
 
     def before_unscaling(self) -> None:
-        if self.training and self.training.train_batch and not self.world.is_alone:
-            self.training.train_batch.finish_gradients()
+        "Reduce what is left of the gradients, before mixed precision looks at them."
+        if (training := self.events.training) and training.train_batch and not self.world.is_alone:
+            training.train_batch.finish_gradients()
 
     def _alone(self, stage: Stage) -> None:
-        run_alone(self.learn, stage, self.computing_alone() if stage.name == "batch" else nullcontext())
+        run_alone(self.learn, stage, self.events.computing_alone() if stage.name == "batch" else nullcontext())
 
     def _fit(self, stage: Stage, final: Body) -> None:
         world, progress = self.world, self.world.progress
         with ExitStack() as undo, world.agreement():
             training = Fit(world, self.learn, self.options, self.strategy, undo)
-            timer = FitTimer(self.learn, world.device)
-            undo.enter_context(replacing(self, "training", training))
-            for name, value in dict(fits=progress.fits + 1, epoch=None, timer=timer.steps).items():
+            vars(self.learn).pop(FIT_SPEED, None)
+            undo.enter_context(replacing(self.events, "training", training))
+            for name, value in dict(fits=progress.fits + 1, epoch=None).items():
                 undo.enter_context(replacing(progress, name, value))
             if training.start():  # a checkpoint shows it to be finished
                 final()
             else:
                 _run_epochs(training, stage)
                 final()
-                self.store.close()
+                self.events.store.close()
                 training.end()
-            timer.finish(world, self.options.sync_bn, training.costs)
+            finish_timing(world, self.learn, training.timer, self.options, training.costs)
 
     def _validate(self, stage: Stage) -> None:
-        world, learn = self.world, self.learn
+        world, learn, fit = self.world, self.learn, self.events.training
 
         def batches() -> None:
-            compare_items = self.training.compare_items if self.training else None
-            with replacing(self, "evaluation", evaluation := Evaluator(world, learn, compare_items, self._share)):
+            evaluation = Evaluator(world, learn, fit.compare_items if fit else None, self._share)
+            with replacing(self.events, "evaluation", evaluation):
                 evaluation.run(stage.body, can_share=_runs_fastais_batches(stage.body))
 
         with replacing(world.progress, "validating", True):
             closing = partial(adopt_rank0_streams, world, "ending an evaluation")
             run_together(world, learn, stage._replace(body=batches), closing)
-            if not self.training:
-                self.store.close()
+            if not fit:
+                self.events.store.close()
                 _relay_warnings(world)
 
     def _share(self, local_batches: Iterable[LocalBatch]) -> None:
         "Evaluate batches of which each rank has a slice."
-        world, learn, fit = self.world, self.learn, self.training
+        world, learn, fit = self.world, self.learn, self.events.training
         view = GlobalView(world, learn, self.options.loss_weight, fit.costs if fit else GatherCosts())
         with ExitStack() as undo:
             shared = SharedBatches(view, fit.layers if fit else Layers(world, self.options.sync_bn, undo))
             undo.enter_context(shared.active())
-            undo.enter_context(replacing(self, "validating", shared))
+            undo.enter_context(replacing(self.events, "validating", shared))
             for local in shared.shown(local_batches):
                 shared.run(local)

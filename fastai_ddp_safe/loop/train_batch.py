@@ -14,10 +14,10 @@ from fastai.learner import Learner
 
 from ..checkpoint.state import loop_state, set_loop_state
 from ..cluster.announcements import announce
-from ..cluster.timing import timed_backward
 from ..comm.collectives import World
 from ..comm.reflection import replacing
 from .shared_batches import SharedBatches
+from .timer import timed_backward
 from ..parallel.own_backward import ReducedOnRead
 from ..parallel.replicas import hyper_digest, hyper_values, set_hyper_values
 from ..parallel.strategy import Strategy, will_step
@@ -74,7 +74,7 @@ class TrainBatch:
             with world.agreement():
                 learn("before_backward")
                 with replacing(self.shared.view, "reduces_later", True):
-                    self.strategy.backward(lambda: timed_backward(world.progress.timer, learn.loss_grad, body))
+                    self.strategy.backward(lambda: timed_backward(world.progress.waits, learn.loss_grad, body))
                 self.shared.reduce_others()
         except CancelBackwardException:
             cancelled = True

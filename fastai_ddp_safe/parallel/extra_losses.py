@@ -11,15 +11,15 @@ from contextlib import nullcontext
 from typing import Any
 
 import torch
-from accelerate.utils import recursively_apply
 from fastai.callback.core import Callback
 from fastai.callback.training import GradientAccumulation
 from fastai.learner import Learner
 from fastai.torch_core import find_bs
 from torch import Tensor
 
+from ..comm.nests import map_leaves, tensors_in
 from ..comm.reflection import replacing
-from ..comm.tensors import plain, tensors_in
+from ..comm.tensors import plain
 from .slices import Share, Slice, new_slice, stored
 from .view import current_view
 
@@ -73,7 +73,7 @@ class ExtraLosses(Callback):
         learn, pred = self.learn, self.learn.pred
         if view := current_view():
             view.world.vote("running extra losses")  # after which the ranks agree on what is still a slice
-        learn.pred = recursively_apply(_stand_in, pred)
+        learn.pred = map_leaves(_stand_in, pred, Tensor)
         pairs = list(zip(map(stored, tensors_in(pred)), map(stored, tensors_in(learn.pred))))
         try:
             self._run_all()

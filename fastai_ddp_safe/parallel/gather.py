@@ -9,8 +9,7 @@ __all__ = ['gather_batch']
 from torch import Tensor
 
 from ..comm.messages import digest
-from ..comm.rows import map_parts
-from ..comm.tensors import tensors_in
+from ..comm.nests import map_leaves, tensors_in
 from .row_mixing import note_whole_batch
 from .slices import wholes
 from .transitions import Split, broadcast, gather
@@ -22,7 +21,7 @@ def gather_batch(t: Tensor) -> Tensor:
     note_whole_batch()
     if not (view := sliced_view()) or (world := view.world).group is None:
         return wholes(t)
-    tensors = tensors_in(t := map_parts(lambda _, part: part.as_subclass(type(part)), t))
+    tensors = tensors_in(t := map_leaves(lambda part: part.as_subclass(type(part)), t))
     rows = {len(part) if part.ndim else -1 for part in tensors}
     form = [(tuple(part.shape[1:]), part.dtype) for part in tensors]
     counts, forms = world.vote("gathering a batch", rows.pop() if len(rows) == 1 else -1, digest(form))
@@ -32,4 +31,4 @@ def gather_batch(t: Tensor) -> Tensor:
             f"Rank {world.rank} gave {[(tuple(part.shape), part.dtype) for part in tensors]}. Pool or pad them first."
         )
     split = Split(world, 0, tuple(map(int, counts)))
-    return map_parts(lambda _, part: broadcast(gather(part, split), world), t)
+    return map_leaves(lambda part: broadcast(gather(part, split), world), t)

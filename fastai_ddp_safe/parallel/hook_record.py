@@ -12,18 +12,20 @@ from contextlib import contextmanager
 from functools import partial
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor, nn
 from torch.autograd.graph import saved_tensors_hooks
 
-from .second_run import Conditions, Draws, map_leaves, tensor_leaves
+from ..comm.nests import map_leaves, tensors_in
+from .second_run import Conditions, Draws
 
 # %% ../../nbs/api/parallel/83_hook_record.ipynb #bd653460
 def _detached(value: Any) -> Any:
-    return map_leaves(lambda t: t.detach().requires_grad_(t.requires_grad) if isinstance(t, Tensor) else t, value)
+    return map_leaves(lambda t: t.detach().requires_grad_(t.requires_grad), value, Tensor)
 
 
 def _cloned(value: Any) -> Any:
-    return map_leaves(lambda t: t.clone() if isinstance(t, Tensor) else t, value)
+    return map_leaves(torch.clone, value, Tensor)
 
 
 class Effect(NamedTuple):
@@ -36,7 +38,7 @@ class Effect(NamedTuple):
 
     def repeat(self, layer: nn.Module, values: tuple) -> Any:
         for place, t in self.written.items():
-            tensor_leaves(values)[place].copy_(t)
+            tensors_in(values)[place].copy_(t)
         vars(layer).update(self.attributes)
         self.draws.rewind()
         return _cloned(self.result)
@@ -51,7 +53,7 @@ class HookRecord:
         self.conditions, self.effects = conditions, defaultdict[int, list[Effect]](list)
 
     def _record(self, key: int, hook: Callable, layer: nn.Module, *values: Any) -> Any:
-        tensors, before = tensor_leaves(values), dict(vars(layer))
+        tensors, before = tensors_in(values), dict(vars(layer))
         versions = [t._version for t in tensors]
         with saved_tensors_hooks(lambda t: t.detach(), lambda t: t):
             result = hook(layer, *values)

@@ -21,9 +21,8 @@ from ..cluster.default_group import default_group
 from ..comm.callbacks import is_known_loss, is_per_rank
 from ..comm.collectives import World
 from ..comm.devices import call_placed
+from ..comm.nests import leaves_by_path, tensors_in
 from ..comm.reflection import replacing
-from ..comm.rows import parts_in
-from ..comm.tensors import tensors_in
 from .operators import class_mean
 from .outlines import opaque_kind
 from .split_calls import Rows, find_rows
@@ -77,7 +76,7 @@ class Losses:
         if is_per_rank(func) or (view.loss_weight and (joiner.opaque or not joiner.all_join)):
             if (not view.needs_vote or view.all_are("computing a loss")) and (rows := find_rows(view, (args, kwargs))):
                 return _on_slices(view, rows, func, args, kwargs)
-        if kinds := joiner.opaque and joiner.opaque & set(map(opaque_kind, parts_in(args[1:]).values())):
+        if kinds := joiner.opaque and joiner.opaque & set(map(opaque_kind, leaves_by_path(args[1:]).values())):
             raise ValueError(
                 f"The loss is given a target of the kind {kinds.pop()}, which each rank has made of its own rows, and "
                 "which cannot be joined. If the loss is a mean over rows, wrap it in `per_rank`; or give it tensors."

@@ -20,6 +20,7 @@ from torch import Tensor, nn
 from torch.autograd.graph import saved_tensors_hooks
 
 from ..cluster.announcements import announce, warn_once
+from ..comm.nests import leaves, map_leaves, tensors_in
 from ..comm.reflection import replacing
 from ..comm.tensors import graph_leaves, of_type, plain
 from .part_checks import bodies, check, obstacle, side_exit
@@ -36,7 +37,7 @@ from fastai_ddp_safe.parallel.parts import (
     shares,
 )
 from .row_mixing import is_examining
-from .second_run import Conditions, Draws, device_of, leaves, map_leaves, tensor_leaves
+from .second_run import Conditions, Draws, device_of
 from .slices import wholes
 from .view import OPENED, is_opened
 
@@ -134,7 +135,7 @@ class Forward:
         self.conditions.restore()  # a layer that counts its calls counts one for the batch
         draws = self.conditions.draws.now()
         with _short_lived_graph(self.model) as saved:
-            tensors = tensor_leaves(output := self.call.run(rows))
+            tensors = tensors_in(output := self.call.run(rows))
             part = PartRun(rows, draws if draws.have_moved() else None, len(saved), self.weight(rows, output))
         self.outputs.append(map_leaves(output_to_keep, output))
         self.leaves |= graph_leaves(tensors)
@@ -144,14 +145,14 @@ class Forward:
     def joined(self) -> tuple[Any, list[Tensor]]:
         "The output's nest, with the first part's tensors still in it, and the whole batch's tensors."
         outputs, self.outputs = self.outputs, []
-        if len({len(leaves(output)) for output in outputs}) > 1 or len(tensor_leaves(outputs[0])) != len(self.layouts):
+        if len({len(leaves(output)) for output in outputs}) > 1 or len(tensors_in(outputs[0])) != len(self.layouts):
             refuse("the form of the model's output changes from call to call")
         columns = iter(zip(*map(leaves, outputs)))
         nest = map_leaves(lambda first: join_others(next(columns)), outputs[0])
         means = self.call.loss_weight and shares(
             [part.weight for part in self.parts], [part.rows for part in self.parts]
         )
-        pairs = list(zip(zip(*map(tensor_leaves, outputs)), self.layouts))
+        pairs = list(zip(zip(*map(tensors_in, outputs)), self.layouts))
         self.lengths = [[layout.length(t) for t in tensors] for tensors, layout in pairs]
         return nest, [join(list(tensors), layout, means) for tensors, layout in pairs]
 
@@ -192,7 +193,7 @@ class Backward:
             noting((first.leaves | first.trained).values() if self.size.auto else (), done),
         ):
             with saved_tensors_hooks(window.pack, window.unpack) if width else nullcontext():
-                tensors = tensor_leaves(output := run())
+                tensors = tensors_in(output := run())
             share = (
                 first.weight(part.rows, output) / self.total if self.total else len(part.rows) / len(first.call.rows)
             )
@@ -213,7 +214,7 @@ class InParts(torch.autograd.Function):
     def forward(ctx: Any, first: Forward, outputs: list[Tensor], targets: list[Tensor], *sources: Tensor) -> tuple:
         ctx.first, ctx.targets, ctx.is_reentrant = first, targets, True
         ctx.set_materialize_grads(False)
-        ctx.save_for_backward(*tensor_leaves((first.call.args, first.call.kwargs)))  # torch sees that none is changed
+        ctx.save_for_backward(*tensors_in((first.call.args, first.call.kwargs)))  # torch sees that none is changed
         ctx.mark_non_differentiable(*(t for i, t in enumerate(outputs) if i not in first.differentiable))
         return tuple(outputs)
 
@@ -221,7 +222,7 @@ class InParts(torch.autograd.Function):
     def backward(ctx: Any, *grads: Tensor | None) -> tuple:
         if torch.is_grad_enabled():
             raise RuntimeError("`micro_batch` has no second derivative. Use `recompute=True`, which has.")
-        inputs = {id(t) for t in (*ctx.saved_tensors, *tensor_leaves((ctx.first.call.args, ctx.first.call.kwargs)))}
+        inputs = {id(t) for t in (*ctx.saved_tensors, *tensors_in((ctx.first.call.args, ctx.first.call.kwargs)))}
         to_every_leaf = torch.autograd._is_checkpoint_valid()
         handed = [id(t) in inputs or bool(t._backward_hooks) or not to_every_leaf for t in ctx.targets]
         with ExitStack() as undo:
@@ -249,7 +250,7 @@ def run_in_parts(model: nn.Module, call: Call, layouts: list[Layout], size: Size
         tensors = InParts.apply(first, tensors, list(first.leaves.values()), *inputs)
         tensors = [t.view_as(t) for t in tensors]  # or a hook on an output that the loss ignores would get None
     whole = iter(tensors)
-    return map_leaves(lambda leaf: of_type(next(whole), leaf) if isinstance(leaf, Tensor) else leaf, nest)
+    return map_leaves(lambda t: of_type(next(whole), t), nest, Tensor)
 
 # %% ../../nbs/api/parallel/88_micro_batch.ipynb #80561d5a
 class MicroBatches:

@@ -15,7 +15,8 @@ import torch
 from torch import Tensor
 
 from ..comm.collectives import World
-from ..comm.tensors import plain, tensors_in
+from ..comm.nests import tensors_in
+from ..comm.tensors import plain
 from .transitions import Split, whole_mean, whole_sum
 
 # %% ../../nbs/api/parallel/14_operators.ipynb #07f24834

@@ -20,8 +20,9 @@ from torch import Tensor
 
 from ..comm.collectives import World
 from ..comm.messages import pack, unpack
+from ..comm.nests import cpu_copy
 from ..comm.reflection import replacing
-from ..comm.tensors import cpu_copy, plain
+from ..comm.tensors import plain
 from ..comm.votes import OPTIMIZER_STATE
 from fastai_ddp_safe.parallel.optimizer_state import (
     Entry,

@@ -18,9 +18,9 @@ from fastai.optimizer import Lookahead, Optimizer, OptimWrapper
 from fastcore.foundation import L
 from torch import Tensor, nn
 
-from ..comm.probing import preserved, without_noise
+from ..comm.nests import map_nest, tensors_in
+from ..comm.probing import Sandbox
 from ..comm.reflection import walk
-from ..comm.tensors import like, tensors_in
 
 # %% ../../nbs/api/parallel/91_optimizer_state.ipynb #b3d30437
 def optimizer_layers(opt: Any) -> list[Any]:
@@ -78,11 +78,12 @@ def has_steps(entry: Entry) -> bool:
 
 def placed(value: Any, device: torch.device, step_too: bool = False) -> Any:
     "An entry on `device`. torch's optimizers keep a step count where they made it."
-    if isinstance(value, dict):
-        return {key: part if key == "step" and not step_too else placed(part, device) for key, part in value.items()}
-    if isinstance(value, (list, tuple)):
-        return like(value, [placed(part, device, step_too) for part in value])
-    return value.to(device) if isinstance(value, Tensor) else value
+
+    def place(path: tuple, leaf: Any) -> Any:
+        stays = not isinstance(leaf, Tensor) or (path[-1:] == ("step",) and not step_too)
+        return leaf if stays else leaf.to(device)
+
+    return map_nest(place, value)
 
 
 def on_their_devices(opt: Any, entries: list[Entry]) -> list[Entry]:
@@ -141,7 +142,7 @@ def _tiny(p: Tensor, seed: int) -> Tensor:
 def _trial(opt: Any, halves: tuple[int, ...]) -> dict[Any, Any]:
     "What stepping the even or odd `halves` of some tiny parameters leaves behind."
     layers, numbers = optimizer_layers(opt), count()
-    with preserved(parameters_of(opt)[0].device, *layers), without_noise():
+    with Sandbox(parameters_of(opt)[0].device, *layers).run():
         groups = [[p for p in group if p.is_floating_point()][:4] for group in opt.param_lists]
         opt.param_lists = L([[nn.Parameter(_tiny(p, next(numbers))) for p in group] for group in groups])
         for layer in layers:

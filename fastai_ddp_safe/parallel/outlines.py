@@ -19,8 +19,9 @@ from torch import Tensor
 
 from ..comm.checksums import checksums
 from ..comm.messages import label_digest
-from ..comm.rows import is_row_list, map_parts, parts_in
-from ..comm.tensors import like, plain, tensors_in
+from ..comm.nests import leaves_by_path, like, map_nest, tensors_in
+from ..comm.rows import is_row_list
+from ..comm.tensors import plain
 from ..data.collation import Seams
 from .slices import Share, SliceStore, new_slice
 from .transitions import Split
@@ -42,7 +43,7 @@ def opaque_kind(value: Any) -> Any:
 
 def plain_form(value: Any, rows: int, lists_rows: bool) -> int:
     "A digest of `value` less its rows, or 0 unless it holds nothing but tensors that have them first."
-    parts = parts_in(value, lambda path, part: bool(path) and is_row_list(part, rows, lists_rows))
+    parts = leaves_by_path(value, lambda path, part: bool(path) and is_row_list(part, rows, lists_rows))
     tensors = {path: plain(part) for path, part in parts.items() if has_axes(part)}
     if any(len(t) != rows for t in tensors.values()) or any(
         v is not None for p, v in parts.items() if p not in tensors
@@ -128,13 +129,13 @@ class Joiner:
             parts = [*told[path][: self.world.rank], part, *told[path][self.world.rank + 1 :]]
             return np.concatenate(parts) if isinstance(part, np.ndarray) else like(part, sum(map(list, parts), []))
 
-        return map_parts(whole, value, lambda path, _: path in told)
+        return map_nest(whole, value, lambda path, _: path in told)
 
     def _exchange(self, value: Any, rows: int, lists_rows: bool) -> dict[tuple, list]:
         "For each part of `value` that has rows, what every rank has told of it."
 
         def everyones(is_listed: Callable[[tuple, Any], bool]) -> list[dict]:
-            told = {path: _told(part, rows) for path, part in parts_in(value, is_listed).items()}
+            told = {path: _told(part, rows) for path, part in leaves_by_path(value, is_listed).items()}
             return self.world.all_gather("joining a batch", {p: part for p, part in told.items() if part is not None})
 
         told = everyones(lambda path, part: bool(path) and is_row_list(part, rows, lists_rows))

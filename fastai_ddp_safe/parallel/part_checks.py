@@ -6,8 +6,8 @@
 __all__ = ['bodies', 'obstacle', 'side_exit', 'check']
 
 # %% ../../nbs/api/parallel/86_part_checks.ipynb #e8572396
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, nullcontext
+from collections.abc import Callable
+from contextlib import ExitStack, nullcontext
 from functools import partial
 from typing import Any
 
@@ -17,13 +17,14 @@ from torch.nn.modules.batchnorm import _BatchNorm
 
 from ..cluster.announcements import announce
 from ..comm.callbacks import is_per_rank
-from ..comm.probing import outside_hooks, preserved, without_hooks, without_noise
+from ..comm.nests import tensors_in
+from ..comm.probing import Sandbox, outside_hooks
 from ..comm.process_groups import active_world
 from ..comm.reflection import forward_of
 from ..comm.tensors import Sliced
 from .parts import Call, Layout, refuse
 from .row_mixing import Findings, examine, is_recurrent
-from .second_run import device_of, tensor_leaves
+from .second_run import device_of
 
 # %% ../../nbs/api/parallel/86_part_checks.ipynb #47cea436
 def bodies(model: nn.Module) -> dict[str, nn.Module]:
@@ -59,14 +60,8 @@ def obstacle(model: nn.Module, prefix: str = "model") -> tuple[str, str] | None:
     return None
 
 # %% ../../nbs/api/parallel/86_part_checks.ipynb #31deea57
-@contextmanager
-def _trying(model: nn.Module) -> Iterator[None]:
-    with preserved(device_of(model, []), model), without_hooks(model), without_noise(), torch.no_grad():
-        yield
-
-
 def _refuse_moving_buffers(model: nn.Module, prefix: str, run: Callable[[], Any]) -> None:
-    with _trying(model):
+    with Sandbox(device_of(model, []), model).run(), torch.no_grad():
         run()
         before = {name: t.clone() for name, t in model.named_buffers(prefix)}
         run()
@@ -78,7 +73,7 @@ def _refuse_moving_buffers(model: nn.Module, prefix: str, run: Callable[[], Any]
 
 def _examine(module: nn.Module, call: Call) -> Findings | None:
     def run(rows: list[int]) -> list[Tensor]:
-        return tensor_leaves(call.run(rows))
+        return tensors_in(call.run(rows))
 
     return examine(module, run, len(call.rows), device_of(module, []), batchnorm=True)
 
@@ -90,7 +85,7 @@ def _culprit(model: nn.Module, prefix: str, call: Call) -> str:
     def note(name: str, layer: nn.Module, args: tuple, kwargs: dict, _: Any) -> None:
         calls.setdefault(name, (layer, Call(layer, args, kwargs, call.learn, None)))
 
-    with _trying(model), ExitStack() as hooks:
+    with Sandbox(device_of(model, []), model).run(), torch.no_grad(), ExitStack() as hooks:
         for name, layer in model.named_modules(prefix=prefix):
             if not isinstance(layer, torch.jit.ScriptModule):
                 hooks.enter_context(layer.register_forward_hook(partial(note, name), with_kwargs=True))
@@ -121,8 +116,8 @@ def _findings(model: nn.Module, prefix: str, call: Call) -> Findings:
             refuse("the model fails on five rows or fewer", "Each input must have the rows first.")
         _refuse_moving_buffers(model, prefix, partial(call.run, call.rows[:2]))
     except torch.OutOfMemoryError:
-        with _trying(model):
-            tensors = tensor_leaves(call.run(call.rows[:1]))
+        with Sandbox(device_of(model, []), model).run(), torch.no_grad():
+            tensors = tensors_in(call.run(call.rows[:1]))
         announce("Two rows do not fit, so `micro_batch` cannot check that the model treats its rows apart.")
         return Findings(
             False, {(i,): Layout(t.ndim, 0 if t.shape[:1] == (1,) else None) for i, t in enumerate(tensors)}

@@ -20,11 +20,12 @@ from torch.nn.modules.batchnorm import _BatchNorm
 from torch.utils.checkpoint import checkpoint
 
 from ..cluster.announcements import warn_once
+from ..comm.nests import map_leaves, tensors_in
 from ..comm.reflection import forward_of, is_opaque, replacing
 from ..comm.tensors import plain
 from .blocks import outermost, repeated_blocks
 from .hook_record import HookRecord
-from .second_run import Conditions, device_of, map_leaves, tensor_leaves
+from .second_run import Conditions, device_of
 from .view import OPENED, is_opened
 
 # %% ../../nbs/api/parallel/84_recompute.ipynb #04f5ab5a
@@ -117,10 +118,10 @@ class Recomputed:
             warn_once(f"`recompute` leaves out a {type(self.block).__name__}{OPENED}")
         if is_opened() or not torch.is_grad_enabled():
             return forward(*args, **kwargs)
-        inputs = tensor_leaves((args, kwargs))
+        inputs = tensors_in((args, kwargs))
         kept = inputs if self.changes_inputs is False else [t.clone() for t in inputs]
         versions, first = [(_version_of(t), t._version) for t in inputs], [partial(forward, *args, **kwargs)]
-        nest = _duplicate(map_leaves(lambda leaf: _SLOT if isinstance(leaf, Tensor) else leaf, (args, kwargs)), {})
+        nest = _duplicate(map_leaves(lambda _: _SLOT, (args, kwargs), Tensor), {})
         conditions = Conditions(self.block, device_of(self.block, inputs))
         buffers, hooks = _Buffers(conditions, self.steady), HookRecord(self.block, conditions)
 

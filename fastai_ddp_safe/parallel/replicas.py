@@ -22,8 +22,9 @@ from ..comm.checksums import checksums
 from ..comm.collectives import World
 from ..comm.devices import place_learner
 from ..comm.messages import digest
+from ..comm.nests import tensors_in
 from ..comm.reflection import Part, all_tensors, learner_modules, named_tensors, slots
-from ..comm.tensors import of_type, plain, tensors_in
+from ..comm.tensors import of_type, plain
 from ..data.global_batch import unwrapped
 
 # %% ../../nbs/api/parallel/60_replicas.ipynb #5feb4610

@@ -23,17 +23,15 @@ from torch.nn.modules.batchnorm import _BatchNorm
 from torch.overrides import TorchFunctionMode
 
 from ..comm.callbacks import is_per_rank
+from ..comm.nests import tensors_in
 from fastai_ddp_safe.comm.probing import (
-    Preserver,
+    Sandbox,
     is_torchs,
     storage_of,
     try_value,
-    without_hooks,
-    without_noise,
-    without_tf32,
 )
 from ..comm.reflection import Part, is_third_party, is_value, replacing, walk
-from ..comm.tensors import Sharded, Sliced, plain, tensors_in
+from ..comm.tensors import Sharded, Sliced, plain
 from ..comm.votes import is_agreed
 from .overrides import overriding
 
@@ -198,9 +196,9 @@ def _open_gates(module: nn.Module) -> list[tuple[Tensor, Tensor]]:
     return [(p, torch.arange(1, p.numel() + 1, device=p.device).sin().div(10).view(p.shape)) for p in closed]
 
 
-def _run(module: nn.Module, call: Callable[[], Any], rows: int, preserving: Preserver, times: int) -> _Run:
+def _run(module: nn.Module, call: Callable[[], Any], rows: int, sandbox: Sandbox, times: int) -> _Run:
     watch = _watches[-1]
-    with preserving() as may_have_changed, without_noise():
+    with sandbox.run() as may_have_changed:
         for p, value in watch.gates:
             try_value(p, value.clone())
         for layer in filter(is_recurrent, module.modules()):
@@ -214,14 +212,14 @@ def _run(module: nn.Module, call: Callable[[], Any], rows: int, preserving: Pres
             }
             return _copies({path: value for path, value in now.items() if path not in same})
 
-        generators = preserving.generator_states()
+        generators = sandbox.generator_states()
         watch.rows, watch.made = rows, WeakValueDictionary()
         with watch:
             output = [call() for _ in range(times)][-1]
         returned, left = {path: value for path, value, _ in values_in([output])}, _attributes(module)
         escaped = watch.escaped([*returned.values(), *left.values(), *_state(module).values()])
         left = {path: value for path, value in left.items() if not _is_carried(module, path, value)}
-        draws = generators != preserving.generator_states()
+        draws = generators != sandbox.generator_states()
         return _Run(_copies(returned), changed(left), changed(_state(module)), escaped, draws)
 
 # %% ../../nbs/api/parallel/20_row_mixing.ipynb #47e2c91f
@@ -261,10 +259,10 @@ Take = Callable[[list[int]], Any]  # runs the module on the rows with these numb
 
 
 def _examine(
-    module: nn.Module, take: Take, parts: list[list[int]], preserving: Preserver, tolerance: float
+    module: nn.Module, take: Take, parts: list[list[int]], sandbox: Sandbox, tolerance: float
 ) -> Findings:
     def findings(times: int) -> Findings:
-        runs = [_run(module, lambda r=r: take(r), len(r), preserving, times) for r in (sum(parts, []), *parts)]  # type: ignore[misc]
+        runs = [_run(module, lambda r=r: take(r), len(r), sandbox, times) for r in (sum(parts, []), *parts)]  # type: ignore[misc]
         return _compare(runs, list(map(len, parts)), tolerance)
 
     once = findings(1)
@@ -275,28 +273,26 @@ def _examine(
 
 
 @contextmanager
-def _examining(module: nn.Module, device: torch.device, batchnorm: bool) -> Iterator[_Watch]:
+def _examining(module: nn.Module, batchnorm: bool) -> Iterator[_Watch]:
     with ExitStack() as stack:
         _watches.append(watch := _Watch(_open_gates(module)))
         stack.callback(_watches.pop)
         for layer in () if batchnorm else module.modules():
             if isinstance(layer, _BatchNorm):
                 stack.enter_context(overriding(layer, forward=watch.around_batchnorm))
-        if device.type == "cuda":
-            stack.enter_context(without_tf32())
-        for context in (without_hooks(module), torch.no_grad(), warnings.catch_warnings()):
-            stack.enter_context(context)
+        stack.enter_context(torch.no_grad())
+        stack.enter_context(warnings.catch_warnings())
         warnings.simplefilter("ignore")
         yield watch
 
 # %% ../../nbs/api/parallel/20_row_mixing.ipynb #07cca059
 def _attempt(
-    module: nn.Module, take: Take, preserving: Preserver, tolerance: float, parts: list[list[int]], autocast: bool
+    module: nn.Module, take: Take, sandbox: Sandbox, tolerance: float, parts: list[list[int]], autocast: bool
 ) -> Findings | None:
     "None if the module fails on these `parts`."
     try:
-        with nullcontext() if autocast else torch.autocast(preserving.device.type, enabled=False):
-            return _examine(module, take, parts, preserving, 5e-2 if autocast else tolerance)
+        with nullcontext() if autocast else torch.autocast(sandbox.device.type, enabled=False):
+            return _examine(module, take, parts, sandbox, 5e-2 if autocast else tolerance)
     except Exception as error:
         if is_agreed(error) or isinstance(error, torch.OutOfMemoryError):
             raise
@@ -319,8 +315,8 @@ def examine(module: nn.Module, take: Take, rows: int, device: torch.device, batc
     five = [i * min(rows, 5) // 5 for i in range(5)]
     weights = [_rounding(p.dtype) for p in module.parameters() if p.is_floating_point()]
     casts = [False, True] if torch.is_autocast_enabled(device.type) else [False]
-    with _examining(module, device, batchnorm) as watch:
-        attempt = partial(_attempt, module, take, Preserver(device, module), max(weights, default=0))
+    with _examining(module, batchnorm) as watch:
+        attempt = partial(_attempt, module, take, Sandbox(device, module), max(weights, default=0))
         fits = True
         try:
             found = next(filter(None, (attempt([five[:3], five[3:]], autocast) for autocast in casts)), None)

@@ -13,14 +13,14 @@ from typing import Any
 
 import torch
 from fastai.learner import Learner
-from fastcore.foundation import L
 from torch import Tensor, nn
 from torch.utils._foreach_utils import _foreach_supported_types
 
 from ..comm.collectives import World
 from ..comm.devices import move_tensors, place_learner
+from ..comm.nests import map_leaves
 from ..comm.reflection import learner_modules, named_tensors, replacing
-from ..comm.tensors import has_bits, like, plain
+from ..comm.tensors import has_bits, plain
 from ..data.fingerprints import model_fingerprint, refuse_differences
 from .averaging import NO_SPARSE
 from .gathering import Gathering
@@ -89,12 +89,8 @@ class ShardedSteps:
         shapes, world = {p.shape: p for p in self.params}, self.exchange.world
         layouts = {(p.shape, p.stride()) for p in self.params}
 
-        def divide(value: Any) -> Any:
-            if isinstance(value, dict):
-                return {key: divide(part) for key, part in value.items()}
-            if isinstance(value, (list, tuple, L)):
-                return like(value, [divide(part) for part in value])
-            if not isinstance(value, Tensor) or isinstance(value, Shard) or not value.ndim:
+        def divide(value: Tensor) -> Tensor:
+            if isinstance(value, Shard) or not value.ndim:
                 return value
             if value.shape not in shapes:
                 return value.to(world.device)
@@ -104,7 +100,7 @@ class ShardedSteps:
             return handle(self.exchange.add(model, ours, self.gathering))
 
         self.exchange.together("dividing the optimizer's state")
-        return divide(state)
+        return map_leaves(divide, state, Tensor)
 
     def _load(self, load: Callable, state: dict[str, Any]) -> None:
         if self.exchange.stepping or not self.params:

@@ -14,10 +14,10 @@ from weakref import WeakValueDictionary, ref
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_map_only
 
+from ..comm.nests import map_leaves, tensors_in
 from ..comm.probing import storage_of
-from ..comm.tensors import Sharded, plain, tensors_in
+from ..comm.tensors import Sharded, plain
 from .local_operations import UNSCALE, is_in_place, is_pointwise, local_call, total
 from .shard_exchange import Rows, own_rows, room_for, strides_of
 
@@ -104,7 +104,7 @@ def _gathered(rows: Rows) -> Tensor:
 
 def _copy_of(rows: Rows) -> Tensor:
     "The whole tensor. If its address has been given out, it is there, so that tied weights are seen to be one."
-    whole, addressed = _gathered(rows), rows.addressed and rows.addressed()
+    whole, addressed = _gathered(rows), rows.addressed() if rows.addressed else None
     return whole if addressed is None else addressed.copy_(whole)
 
 
@@ -219,14 +219,14 @@ def _on_wholes(func: Callable, args: tuple, kwargs: dict) -> Any:
                 t.source = source
         return t
 
-    whole_args, whole_kwargs = tree_map_only((Shard, View), whole, (args, kwargs))
+    whole_args, whole_kwargs = map_leaves(whole, (args, kwargs), (Shard, View))
     result = func(*whole_args, **whole_kwargs)
     for copy, version, source in opened.values():
         if copy._version != version:
             _write_back(source)
     if args and result is whole_args[0] and is_in_place(func.__name__):
         return args[0]
-    return tree_map_only(Tensor, linked, result)
+    return map_leaves(linked, result, Tensor)
 
 # %% ../../nbs/api/parallel/96_sharded_tensor.ipynb #362c4323
 _OF_THE_ROWS = {"__set__", "__hash__", "requires_grad_", "dim", "ndimension", "element_size", "get_device"}
@@ -246,7 +246,7 @@ def _on_meta(t: Shard) -> Tensor:
 
 def _changes_nothing(func: Callable, args: tuple, kwargs: dict) -> bool:
     "Whether a conversion would return the whole tensor itself."
-    nothing, *rest = tree_map_only(Shard, lambda t: t.rows.local.new_empty(0), args)
+    nothing, *rest = map_leaves(lambda t: t.rows.local.new_empty(0), args, Shard)
     whole, options = _on_meta(args[0]), dict(kwargs)
     if func.__name__ == "contiguous":
         return func(whole, **options) is whole
@@ -296,7 +296,7 @@ def _dispatch(func: Callable, args: tuple, kwargs: dict) -> Any:
     if shards and (result := _on_rows(func, args, kwargs, shards)) is not NotImplemented:
         return result
     if _reads_no_values(name) or (name in _CONVERSIONS and not isinstance(args[0], Shard)):
-        args, kwargs = tree_map_only(Shard, _outline, (args, kwargs))
+        args, kwargs = map_leaves(_outline, (args, kwargs), Shard)
         return func(*args, **kwargs)
     if name in _CONVERSIONS and _changes_nothing(func, args, kwargs):
         return args[0]

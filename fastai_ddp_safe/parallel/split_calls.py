@@ -21,10 +21,11 @@ from torch import Tensor, nn
 
 from ..cluster.default_group import default_group
 from ..comm.callbacks import is_known_loss, is_per_rank
+from ..comm.nests import leaves_by_path, like, map_nest, tensors_in
 from ..comm.probing import hook_tables, outside_hooks
 from ..comm.reflection import Part, replacing
-from ..comm.rows import is_row_list, map_parts, parts_in
-from ..comm.tensors import like, of_type, plain, tensors_in
+from ..comm.rows import is_row_list
+from ..comm.tensors import of_type, plain
 from .layers import Layers
 from .outlines import has_axes, opaque_kind
 from .overrides import overriding
@@ -56,7 +57,7 @@ def _even(total: int, ranks: int) -> tuple[int, ...]:
 def find_rows(view: GlobalView, arguments: tuple[tuple, dict]) -> Rows | None:
     "None if the call must run whole."
     total = sum(view.rows)
-    parts = parts_in(arguments, lambda path, part: len(path) > 1 and is_row_list(part, total, view.lists_rows))
+    parts = leaves_by_path(arguments, lambda path, part: len(path) > 1 and is_row_list(part, total, view.lists_rows))
     lists = [part for part in parts.values() if is_row_list(part, total, True)]
     opaque = {opaque_kind(part) for part in parts.values() if not is_row_list(part, total, True)} - {None}
     shares = [part._share for part in parts.values() if isinstance(part, Slice)]
@@ -115,7 +116,7 @@ def _take(own: Any, splits: dict[tuple, Split], n: int, rows: list[int]) -> Any:
         taken = t.unflatten(axis, (max(n, 2), -1)).index_select(axis, torch.tensor(rows, device=t.device))
         return of_type(taken.flatten(axis, axis + 1), part)
 
-    return map_parts(take, own, lambda path, _: path in splits)
+    return map_nest(take, own, lambda path, _: path in splits)
 
 # %% ../../nbs/api/parallel/30_split_calls.ipynb #21015481
 def _switches(layer: nn.Module) -> tuple:
@@ -306,7 +307,7 @@ class SplitCalls:
 
 def _copies_of_wholes(arguments: tuple, own: tuple, splits: dict) -> list[tuple[Tensor, Tensor, int, Split]]:
     "Each whole tensor of which a module is given a copy, with that copy, its version and its split."
-    given, copies = (parts_in(nest, lambda path, _: path in splits) for nest in (arguments, own))
+    given, copies = (leaves_by_path(nest, lambda path, _: path in splits) for nest in (arguments, own))
     pairs = [(stored(given[path]), copies[path], split) for path, split in splits.items() if has_axes(given[path])]
     return [(t, copy, copy._version, split) for t, copy, split in pairs if t is not copy and not copy.is_inference()]
 

@@ -15,11 +15,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ..comm.nests import map_leaves, tensors_in
 from ..comm.probing import storage_of
 from ..comm.reflection import forward_of, slots
 from ..comm.tensors import of_type, plain
 from .blocks import outermost, repeated_blocks
-from .second_run import map_leaves, tensor_leaves
 from .shard_exchange import ShardExchange, own_rows, room_for
 from .sharded_tensor import Shard
 from .slices import Slice, stored
@@ -144,7 +144,7 @@ class Engine:
 # %% ../../nbs/api/parallel/97_units.ipynb #53de362c
 def _swapped(value: Any, swaps: dict[int, Tensor]) -> Any:
     "`value` itself, unless it holds a tensor to swap."
-    if any(id(t) in swaps for t in tensor_leaves(value)):
+    if any(id(t) in swaps for t in tensors_in(value)):
         return map_leaves(lambda t: of_type(swaps[id(t)], t) if id(t) in swaps else t, value)
     return value
 
@@ -202,7 +202,7 @@ class Unit:
     def run(self, forward: Callable, args: tuple, kwargs: dict) -> tuple[Any, list[Tensor], Tensor]:
         "The output, the tensors whose gradients gather this unit, and one more of those that holds nothing."
         given = {
-            id(t): t for t in tensor_leaves((args, kwargs)) if t.requires_grad and not isinstance(t, (Shard, Slice))
+            id(t): t for t in tensors_in((args, kwargs)) if t.requires_grad and not isinstance(t, (Shard, Slice))
         }
         given, results = given if torch.is_grad_enabled() else {}, []
 
@@ -233,10 +233,10 @@ class Unit:
             if is_due:
                 self._refuse_changed(weights)
             self.calls[torch.is_grad_enabled()] += 1
-        shared = [t for t in tensor_leaves(output) if id(storage_of(stored(t))) in memory]
+        shared = [t for t in tensors_in(output) if id(storage_of(stored(t))) in memory]
         output = _swapped(output, {id(t): t.clone() for t in shared})
         bases = [
-            base for t in map(stored, tensor_leaves(output)) if t.requires_grad and (base := _view_base(t)).grad_fn
+            base for t in map(stored, tensors_in(output)) if t.requires_grad and (base := _view_base(t)).grad_fn
         ]
         token = torch.zeros(0, device=self.engine.exchange.world.device, requires_grad=True).clone()
         return output, bases, token

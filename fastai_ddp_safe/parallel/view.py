@@ -22,15 +22,16 @@ from fastai.learner import Learner
 from torch import Tensor, nn
 
 from ..comm.collectives import World
+from ..comm.nests import like, map_leaves, map_nest, tensors_in
 from ..comm.probing import storage_of
 from ..comm.process_groups import active_world
 from ..comm.randomness import own_streams, own_torch_streams
 from ..comm.reflection import replacing
-from ..comm.rows import is_row_list, map_parts
-from ..comm.tensors import Sharded, like, tensors_in
+from ..comm.rows import is_row_list
+from ..comm.tensors import Sharded
 from .operators import CASTS, FROM_THE_MASK, Call, Rule, is_in_place, rule_for
 from .outlines import Joiner, has_axes
-from .slices import Share, Slice, map_slices, new_slice, store_of, wholes
+from .slices import Share, Slice, new_slice, store_of, wholes
 from .transitions import Split, broadcast, cut, whole_mean
 
 # %% ../../nbs/api/parallel/18_view.ipynb #012cac9e
@@ -173,7 +174,7 @@ class GlobalView:
             rows = slice(split.start(world.rank), split.start(world.rank + 1))
             return part[rows] if is_array else like(part, list(part)[rows])
 
-        return map_parts(own, value, is_listed)
+        return map_nest(own, value, is_listed)
 
     def whole_of(self, value: Any, rows: int, weight: float | None = None) -> Any:
         "On all ranks: the global view of what each has made of its `rows`. A scalar is a mean of `weight` or `rows`."
@@ -256,7 +257,7 @@ def _plan(name: str, args: tuple, kwargs: dict) -> tuple[Call, Rule, list[Share]
     if not (lazy := [t for _, t in given if _is_lazy(t)]):
         return None
     if any(isinstance(t, Slice) and not _is_lazy(t) for _, t in given):  # its shape may have been changed in place
-        return _plan(name, *map_slices(lambda t: t if _is_lazy(t) else wholes(t), (args, kwargs)))
+        return _plan(name, *map_leaves(lambda t: t if _is_lazy(t) else wholes(t), (args, kwargs), Slice))
     first = lazy[0]._share
     call = Call(name, args, kwargs, first.split, first.own.ndim, bool(args) and args[0] is lazy[0])
     rule = None if first.own.is_complex() else rule_for(call)
@@ -276,7 +277,7 @@ def _own_arguments(call: Call, rule: Rule) -> tuple[list, dict]:
             return cut(t, call.split._replace(axis=rule.axis % t.ndim))
         return broadcast(t, call.split.world)
 
-    return map_parts(own, (call.args, call.kwargs))
+    return map_nest(own, (call.args, call.kwargs))
 
 
 def _changes_nothing(call: Call, func: Callable, own: Tensor) -> bool:
@@ -308,7 +309,7 @@ def _as_slices(view: GlobalView, func: Callable, call: Call, rule: Rule, shares:
             view.store.hold(share, result)
         return new_slice(share)
 
-    return map_parts(as_slice, own)
+    return map_nest(as_slice, own)
 
 # %% ../../nbs/api/parallel/18_view.ipynb #16b1695e
 _past_subclasses = torch._C.DisableTorchFunctionSubclass  # on fastai's types, even reading a shape is slow

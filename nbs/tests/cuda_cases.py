@@ -14,7 +14,6 @@ import traceback
 from contextlib import ExitStack, redirect_stdout
 from functools import partial
 from pathlib import Path
-from types import SimpleNamespace
 from unittest.mock import patch
 
 import torch
@@ -121,14 +120,14 @@ def advice():
 
     def advise():
         from fastai_ddp_safe.comm.devices import placement, warn_of_mixed_gpus
-        from fastai_ddp_safe.loop.bottleneck import RankTimes, _on_communication, _on_imbalance
-        from fastai_ddp_safe.loop.fit_timer import peak_memory
+        from fastai_ddp_safe.diagnostics.report import RankSpeed, diagnose
+        from fastai_ddp_safe.loop.timer import peak_memory
 
-        here = placement(torch.device("cuda", 0))
-        places = here, here._replace(host="other", model="an older model")
-        ranks = [RankTimes(SimpleNamespace(seconds=[1 + 2 * i] * 3), place) for i, place in enumerate(places)]
-        assert "NCCL_SOCKET_IFNAME" in _on_communication(ranks) and "CUDA_VISIBLE_DEVICES" in _on_imbalance(ranks)
-        warn_of_mixed_gpus([place.model for place in places])
+        here = RankSpeed("here", placement(torch.device("cuda", 0)).model, 0, 1, 9, 0)
+        other = here._replace(host="other", device="an older model")
+        assert "NCCL_SOCKET_IFNAME" in diagnose([here, other], 1)[1]
+        assert "CUDA_VISIBLE_DEVICES" in diagnose([here, other._replace(computing=10, waiting=0)], 1)[1]
+        warn_of_mixed_gpus([here.device, other.device])
         with patch.object(Path, "read_text", side_effect=OSError):
             assert peak_memory(torch.device("cpu")) > 2**26
 
