@@ -22,16 +22,16 @@ from fastcore.basics import noop, patch
 from fastcore.meta import delegates
 from fastprogress import fastprogress
 
+from .basics.objects import replacing
 from .checkpoint.atomic_files import ONE_FOLDER
 from .cluster.announcements import warn_once
 from .cluster.debugging import explaining_killed_workers
+from .cluster.devices import choose_device, home_device, place_learner
 from .cluster.environment import is_launched, job_size
-from .comm.collectives import World
-from .comm.devices import choose_device, home_device, place_learner
 from .comm.process_groups import default_backend, process, session, use_device
-from .comm.reflection import replacing
+from .comm.world import World
 from .data.fingerprints import refuse_differences
-from .loop.memory import ActivationSavers, choose_strategy, refuse_torchs_sharding
+from .loop.memory_options import ActivationSavers, choose_strategy, refuse_torchs_sharding
 from .loop.options import Options, parse_options
 from .loop.out_of_memory import explaining
 from .loop.patches import TRAINER

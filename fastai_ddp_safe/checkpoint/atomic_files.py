@@ -27,9 +27,9 @@ import torch.distributed as dist
 
 from ..cluster.environment import is_on_its_own, job_rank, job_size, launched_rank
 from ..cluster.rendezvous import can_reach_store, has_store, job_store, polling
-from ..comm.callbacks import run_on_rank0
 from ..comm.messages import digest
 from ..comm.process_groups import active_world, on_entry, process
+from ..comm.rank0 import run_on_rank0
 
 # %% ../../nbs/api/checkpoint/10_atomic_files.ipynb #c37e150b
 def _partial(path: Path, writer: object) -> Path:

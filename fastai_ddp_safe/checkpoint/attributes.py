@@ -25,13 +25,8 @@ from fastcore.foundation import L
 from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
-from .encoding import is_record
-from .parts import hidden_state, own_tensors, running_callbacks
-from ..comm.callbacks import handler, is_users_code
-from ..comm.nests import tensors_in
-from ..comm.probing import is_torchs
-from ..comm.randomness import is_generator
-from fastai_ddp_safe.comm.reflection import (
+from ..basics.nests import tensors_in
+from fastai_ddp_safe.basics.objects import (
     cell_values,
     is_library_module,
     is_opaque,
@@ -39,7 +34,12 @@ from fastai_ddp_safe.comm.reflection import (
     is_users_class,
     parts,
 )
-from ..comm.tensors import Sharded
+from ..basics.sandbox import is_torchs
+from ..basics.tensors import Sharded
+from .components import hidden_state, own_tensors, running_callbacks
+from .encoding import is_record
+from ..comm.randomness import is_generator
+from ..comm.rank0 import handler, is_users_code
 from ..data.global_batch import is_stream
 from ..data.sampling import item_generators
 

@@ -12,11 +12,11 @@ from typing import Any, NamedTuple
 
 from fastai.learner import Learner
 
+from ..basics.nests import tensors_in
+from .components import Weights
 from .encoding import encode
-from .evidence import Sketch, are_close
 from .identity import GLOBAL_BATCH, PARAMETER_GROUPS, Identity
-from .parts import Weights
-from ..comm.nests import tensors_in
+from .sketches import Sketch, are_close
 from ..parallel.replicas import hyper_values
 
 # %% ../../nbs/api/checkpoint/42_changes.ipynb #6cf7f489

@@ -16,16 +16,16 @@ from .identity import IdentityProbe, layer_fingerprint
 from .lock import hold_lock
 from .lookup import Comparison, Found, fetch_from_other_machines, first_attempt, look_up
 from .numbering import histories, next_attempt, note_failure, this_call
-from .rank_parts import refuse_private_folder
 from .resuming import Outline, Resume, log_finished_epochs, outline_of
 from .saving import Saver
+from .shard_files import refuse_private_folder
 from .snapshots import FitPosition, RunState
 from .staging import background
 from .storage import Folder
 from .writer import Writer, put_back_best_models
 from ..cluster.announcements import warn_once
-from ..comm.callbacks import handler, is_users_code, on_its_own, run_on_rank0
 from ..comm.randomness import kept_random_state
+from ..comm.rank0 import handler, is_users_code, on_its_own, run_on_rank0
 from ..data.global_batch import unwrapped
 
 # %% ../../nbs/api/checkpoint/60_checkpointer.ipynb #8c4e06d1

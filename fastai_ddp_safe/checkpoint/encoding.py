@@ -11,8 +11,10 @@ from collections import Counter, OrderedDict, defaultdict, deque
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from copy import deepcopy
+from datetime import datetime
 from enum import Enum
 from functools import partial
+from itertools import chain
 from pathlib import Path, PurePath
 from types import SimpleNamespace
 from typing import Any
@@ -22,10 +24,8 @@ import torch
 from fastcore.foundation import L
 from torch import Tensor
 
-from ..comm.reflection import is_opaque, is_users_class
-from ..comm.tensors import Sharded, plain
-from itertools import chain
-from datetime import datetime
+from ..basics.objects import is_opaque, is_users_class
+from ..basics.tensors import Sharded, plain
 
 # %% ../../nbs/api/checkpoint/20_encoding.ipynb #ec70767d
 def _is_plain(value: Any) -> bool:

@@ -19,11 +19,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ..basics.tensors import mapped_empty
 from .atomic_files import save_to
 from .encoding import decode, substitute
 from .snapshots import FitPosition
 from .storage import Folder
-from ..comm.tensors import mapped_empty
 
 # %% ../../nbs/api/checkpoint/52_format.ipynb #82432b5d
 FORMAT = 3

@@ -23,15 +23,15 @@ from fastai.data.load import DataLoader
 from fastai.learner import Learner
 from torch import nn
 
+from ..basics.nests import cpu_copy
+from ..basics.objects import all_tensors, is_users_class, learner_modules
+from .components import Transforms, learned_attributes, loader_transforms, named_layers
 from .encoding import encode, substitute
-from .evidence import Sketch, draws_to_load, gather_evidence, sketch
-from .parts import Transforms, learned_attributes, loader_transforms, named_layers
-from .state import named_callbacks
+from .loop_state import named_callbacks
+from .sketches import Sketch, draws_to_load, gather_evidence, sketch
 from ..cluster.seeds import DEFAULT_SEED, chosen_seed
-from ..comm.callbacks import fastai_bases, is_rank0_only
 from ..comm.messages import digest
-from ..comm.nests import cpu_copy
-from ..comm.reflection import all_tensors, is_users_class, learner_modules
+from ..comm.rank0 import fastai_bases, is_rank0_only
 from ..data.fingerprints import data_fingerprint, model_fingerprint
 from ..data.global_batch import is_stream, unwrapped
 from ..parallel.extra_losses import ExtraLosses

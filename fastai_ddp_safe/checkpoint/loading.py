@@ -15,18 +15,18 @@ from typing import Any
 from fastai.learner import Learner
 from torch import nn
 
+from ..basics.objects import all_tensors, learner_modules, named_tensors
 from .catalog import checkpoints_in, learner_folders
 from .changed_state import ChangedState
+from .components import ExtraState, OptimizerState, make_places, set_tensor
 from .encoding import decode
 from .format import FORMAT, read_checkpoint, read_header, write_file
 from .identity import optimizer_fingerprint
 from .lookup import newest_readable
-from .parts import ExtraState, OptimizerState, make_places, set_tensor
 from .storage import Folder, locate
 from ..cluster.announcements import warn_once
-from ..comm.callbacks import run_on_rank0
 from ..comm.process_groups import active_world
-from ..comm.reflection import all_tensors, learner_modules, named_tensors
+from ..comm.rank0 import run_on_rank0
 from ..parallel.replicas import set_transform_state
 
 # %% ../../nbs/api/checkpoint/70_loading.ipynb #ff6f7f41

@@ -12,6 +12,8 @@ from dataclasses import dataclass, replace
 from itertools import count
 from typing import Any
 
+from ..basics.objects import all_tensors, learner_modules
+from ..basics.sandbox import try_value
 from fastai_ddp_safe.checkpoint.catalog import (
     Catalog,
     checkpoint_name,
@@ -32,19 +34,17 @@ from fastai_ddp_safe.checkpoint.changes import (
     saved_identity,
     summary,
 )
+from .components import ExtraState
 from .encoding import decode
 from .ending import is_over, use_of
-from .evidence import Sketch, tolerance_for, unnoticed
 from .format import Damaged, Incomplete, TooNew, read_checkpoint, read_header
 from .identity import Identity, IdentityProbe
 from .numbering import Attempt, Call, History, histories
-from .parts import ExtraState
+from .sketches import Sketch, tolerance_for, unnoticed
 from .storage import Folder
 from ..cluster.announcements import warn_once
 from ..cluster.seeds import default_streams
-from ..comm.collectives import World
-from ..comm.probing import try_value
-from ..comm.reflection import all_tensors, learner_modules
+from ..comm.world import World
 from ..parallel.replicas import set_transform_state
 
 # %% ../../nbs/api/checkpoint/56_lookup.ipynb #2f757264

@@ -14,12 +14,12 @@ from fastai.callback.progress import CSVLogger
 from fastai.learner import Learner
 from fastcore.foundation import L
 
+from ..basics.objects import all_tensors, learner_modules
 from .changed_state import path_name
+from .components import running_callbacks
 from .encoding import decode
-from .parts import running_callbacks
 from .snapshots import FitPosition, RunState
 from ..cluster.announcements import announce
-from ..comm.reflection import all_tensors, learner_modules
 
 # %% ../../nbs/api/checkpoint/58_resuming.ipynb #afaa6615
 def log_finished_epochs(learn: Learner, times: list[str]) -> None:

@@ -13,7 +13,7 @@ from typing import Any
 from .catalog import checkpoint_name, start_name
 from .encoding import encode
 from .format import last_metrics
-from .rank_parts import take_part
+from .shard_files import take_part
 from .snapshots import FitPosition, RunState
 from .staging import Staging, background
 from .writer import Writer

@@ -15,9 +15,9 @@ from fastai.learner import Learner
 from fastai.text.data import LMDataLoader
 from torch import Tensor
 
+from ..basics.tensors import mapped_empty
 from .changed_state import ChangedState
-from .encoding import decode, encode, substitute
-from fastai_ddp_safe.checkpoint.parts import (
+from fastai_ddp_safe.checkpoint.components import (
     CallbackStates,
     ExtraState,
     HiddenState,
@@ -28,10 +28,10 @@ from fastai_ddp_safe.checkpoint.parts import (
     Transforms,
     Weights,
 )
-from .state import LoopState
-from ..comm.collectives import World
+from .encoding import decode, encode, substitute
+from .loop_state import LoopState
 from ..comm.stateful import Stateful
-from ..comm.tensors import mapped_empty
+from ..comm.world import World
 from ..data.sampling import spread
 
 # %% ../../nbs/api/checkpoint/34_snapshots.ipynb #4f67313d

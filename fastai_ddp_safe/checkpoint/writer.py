@@ -18,14 +18,14 @@ from fastai.callback.tracker import SaveModelCallback
 from fastai.learner import Learner
 from torch import Tensor
 
+from ..basics.nests import tensors_in
+from ..basics.tensors import plain
 from .atomic_files import atomic_file
 from .catalog import Catalog
+from .components import Weights
 from .lock import hold_lock
-from .parts import Weights
-from .rank_parts import Part, notes_on, tell, with_places, write_part
+from .shard_files import Part, notes_on, tell, with_places, write_part
 from .staging import background
-from ..comm.nests import tensors_in
-from ..comm.tensors import plain
 
 # %% ../../nbs/api/checkpoint/54_writer.ipynb #8540a138
 def _extremes(t: Tensor) -> Tensor:

@@ -6,7 +6,6 @@
 __all__ = ['label_digest', 'Exchange', 'digest', 'pack', 'unpack', 'Inbox', 'listen', 'exchange', 'finish']
 
 # %% ../../nbs/api/comm/10_messages.ipynb #bfe89754
-import __main__
 import hashlib
 import io
 from collections.abc import Generator
@@ -17,7 +16,8 @@ import cloudpickle
 import torch
 from torch import Tensor
 
-from .tensors import Sharded
+import __main__
+from ..basics.tensors import Sharded
 
 # %% ../../nbs/api/comm/10_messages.ipynb #5622fae7
 def digest(*values: Any) -> int:

@@ -19,8 +19,8 @@ import numpy as np
 import torch
 
 from ..cluster.seeds import seed_numpy
-from .collectives import World
 from .messages import digest
+from .world import World
 
 # %% ../../nbs/api/comm/40_randomness.ipynb #632683e5
 def _numpy_state() -> tuple:

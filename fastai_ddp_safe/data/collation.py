@@ -16,12 +16,12 @@ from fasttransform import Pipeline
 from torch import Tensor
 from torch.utils import data as torch_data
 
-from ..comm.callbacks import is_users_code
-from ..comm.nests import cpu_copy, tensors_in
-from ..comm.probing import Sandbox
+from ..basics.nests import cpu_copy, tensors_in
+from ..basics.rows import count_rows, lengths
+from ..basics.sandbox import Sandbox
+from ..basics.tensors import plain
 from ..comm.randomness import seed_streams
-from ..comm.rows import count_rows, lengths
-from ..comm.tensors import plain
+from ..comm.rank0 import is_users_code
 
 # %% ../../nbs/api/data/35_collation.ipynb #e8a26516
 def may_pad(dl: Any) -> bool:

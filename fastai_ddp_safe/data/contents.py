@@ -28,10 +28,9 @@ from fasttransform import Pipeline, Transform
 from torch import Tensor
 from torch.utils.data import Dataset
 
-from ..comm.checksums import checksums
-from ..comm.reflection import cell_values
+from ..basics.checksums import checksums
+from ..basics.objects import cell_values, is_opaque, is_value, parts
 from ..comm.messages import digest
-from ..comm.reflection import is_opaque, is_value, parts
 
 # %% ../../nbs/api/data/15_contents.ipynb #9687daec
 def _file(path: Any) -> tuple:

@@ -24,10 +24,10 @@ from fastcore.foundation import L
 from torch import Tensor, nn
 from torch.utils.data import ConcatDataset, Subset, TensorDataset
 
-from ..comm.collectives import World
+from ..basics.objects import all_tensors, learner_modules, walk
+from ..basics.tensors import plain
 from ..comm.messages import digest
-from ..comm.reflection import all_tensors, learner_modules, walk
-from ..comm.tensors import plain
+from ..comm.world import World
 
 # %% ../../nbs/api/data/10_fingerprints.ipynb #3469cd28
 _UNSEEN = "<unseen>"

@@ -17,12 +17,12 @@ from fastcore.basics import noop
 from torch import Tensor
 from torch.utils import data as torch_data
 
-from ..comm.checksums import checksums
-from ..comm.collectives import World
-from ..comm.probing import Sandbox
+from ..basics.checksums import checksums
+from ..basics.objects import slots
+from ..basics.sandbox import Sandbox
+from ..basics.tensors import plain
 from ..comm.randomness import seed_streams
-from ..comm.reflection import slots
-from ..comm.tensors import plain
+from ..comm.world import World
 from .fingerprints import SET_ORDER, evenly_spaced
 from .global_batch import unwrapped
 from .loading import Fetcher

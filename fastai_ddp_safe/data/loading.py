@@ -21,15 +21,15 @@ from fastcore.basics import noop
 from fasttransform import Pipeline
 from torch.utils import data as torch_data
 
+from ..basics.rows import count_rows, take_rows
+from ..basics.sandbox import Sandbox
 from ..cluster.announcements import announce
-from ..comm.callbacks import is_per_rank
-from ..comm.collectives import World
-from ..comm.devices import call_placed
+from ..cluster.devices import call_placed
 from ..comm.messages import digest, pack
-from ..comm.probing import Sandbox
 from ..comm.process_groups import active_world
 from ..comm.randomness import own_streams, reseed, seed_streams
-from ..comm.rows import count_rows, take_rows
+from ..comm.rank0 import is_per_rank
+from ..comm.world import World
 from .collation import Collation, Seams, check_collation, has_own_collation, may_pad
 from .global_batch import unwrapped
 from .padding import are_padded_apart, outline_of, padded_as_whole

@@ -14,11 +14,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..comm.collectives import World
+from ..basics.nests import leaves_by_path, like, map_nest
+from ..basics.rows import is_row_list
 from ..comm.messages import unpack
-from ..comm.nests import leaves_by_path, like, map_nest
 from ..comm.randomness import kept_random_state, seed_streams
-from ..comm.rows import is_row_list
+from ..comm.world import World
 
 # %% ../../nbs/api/data/37_padding.ipynb #b960a1dd
 def _map_parts(function: Callable[[tuple, Any], Any], value: Any, rows: int, lists_rows: bool) -> Any:

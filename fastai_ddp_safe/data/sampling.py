@@ -23,7 +23,7 @@ from fastcore.basics import chunked
 from fastcore.foundation import L
 from torch.utils import data as torch_data
 
-from ..comm.collectives import World
+from ..basics.objects import walk
 from ..comm.messages import digest
 from fastai_ddp_safe.comm.randomness import (
     generator_state,
@@ -32,7 +32,7 @@ from fastai_ddp_safe.comm.randomness import (
     set_generator_state,
     set_random_state,
 )
-from ..comm.reflection import walk
+from ..comm.world import World
 from .global_batch import Grouped, drops_last, samplers, unwrapped
 
 # %% ../../nbs/api/data/30_sampling.ipynb #25f23135

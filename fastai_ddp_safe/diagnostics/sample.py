@@ -17,11 +17,11 @@ from fastai.torch_core import to_concat, to_device
 from fastcore.basics import noop
 from fasttransform import Pipeline
 
-from ..comm.checksums import checksums
-from ..comm.nests import cpu_copy, tensors_in
+from ..basics.checksums import checksums
+from ..basics.nests import cpu_copy, tensors_in
+from ..basics.objects import replacing
+from ..basics.rows import count_rows, take_rows
 from ..comm.randomness import kept_random_state, seed_streams
-from ..comm.reflection import replacing
-from ..comm.rows import count_rows, take_rows
 from ..data.global_batch import is_stream
 from ..data.sampling import draw_plan
 

@@ -24,9 +24,9 @@ from fastai.torch_core import TensorImage, no_random
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from ..comm.collectives import World
-from ..comm.probing import without_tf32
+from ..basics.sandbox import without_tf32
 from ..comm.process_groups import active_world
+from ..comm.world import World
 from ..parallel.extra_losses import ExtraLosses
 
 # %% ../../nbs/api/diagnostics/30_selftest.ipynb #f10b2eb3

@@ -17,10 +17,10 @@ from fastcore.basics import patch
 from torch import Tensor
 from torch.nn.modules.batchnorm import _BatchNorm
 
-from ..comm.callbacks import run_on_rank0
-from ..comm.probing import Sandbox
+from ..basics.objects import learner_modules
+from ..basics.sandbox import Sandbox
 from ..comm.randomness import seed_streams
-from ..comm.reflection import learner_modules
+from ..comm.rank0 import run_on_rank0
 from ..data.global_batch import is_stream
 from ..data.items import refuse_other_items
 from ..data.sampling import agree_on_draw, draw_plan

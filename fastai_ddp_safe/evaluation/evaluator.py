@@ -18,11 +18,11 @@ from fastai.text.models.core import SentenceEncoder
 from torch import nn
 from torch.utils import data as torch_data
 
+from ..basics.objects import replacing
 from ..cluster.default_group import default_group
-from ..comm.collectives import World
 from ..comm.messages import digest
 from ..comm.randomness import use_own_streams
-from ..comm.reflection import replacing
+from ..comm.world import World
 from ..data.contents import loader_contents
 from ..data.fingerprints import data_digest
 from ..data.global_batch import Grouped, is_stream, refuse_sharded, unwrapped

@@ -16,8 +16,8 @@ from fastai.learner import AvgLoss, AvgMetric, Learner, Metric
 from fastcore.basics import detuplify
 from torch import Tensor, nn
 
-from ..comm.collectives import World
-from ..comm.nests import leaves, map_leaves
+from ..basics.nests import leaves, map_leaves
+from ..comm.world import World
 
 # %% ../../nbs/api/evaluation/10_metrics.ipynb #ca158600
 _STATE = {

@@ -16,9 +16,9 @@ from fastai.callback.schedule import LRFinder, ParamScheduler
 from fastai.learner import CastToTensor, Learner, Metric, Recorder
 from torch import nn
 
-from ..comm.callbacks import handler, is_per_rank
-from ..comm.probing import outside_hooks
-from ..comm.reflection import walk
+from ..basics.objects import walk
+from ..basics.sandbox import outside_hooks
+from ..comm.rank0 import handler, is_per_rank
 
 # %% ../../nbs/api/evaluation/20_watchers.ipynb #6a3c8679
 _BATCH_EVENTS = ("before_batch", "after_pred", "after_loss", "after_batch", "after_cancel_batch")

@@ -31,10 +31,10 @@ from fastprogress import fastprogress
 
 from ..checkpoint.ending import use_of
 from ..checkpoint.lock import release_lock
+from ..cluster.devices import home_device, place_learner
 from ..cluster.environment import job_size
 from ..cluster.exits import ipython_shell
 from ..cluster.watchdog import GRACE
-from ..comm.devices import home_device, place_learner
 from .jobs import hash_seed, process_count, reserved_port
 from .prompt import answer
 from .transfer import send, take_back

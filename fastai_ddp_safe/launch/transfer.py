@@ -26,10 +26,10 @@ from fastprogress import fastprogress
 from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
+from ..basics.objects import learner_modules, named_tensors
 from ..checkpoint.identity import seeding
 from ..checkpoint.numbering import histories
 from ..comm.randomness import random_state, set_random_state
-from ..comm.reflection import learner_modules, named_tensors
 from ..data.sampling import loader_state, set_loader_state
 
 # %% ../../nbs/api/launch/10_transfer.ipynb #e514e209

@@ -25,9 +25,9 @@ from ..checkpoint import ending
 from ..checkpoint.numbering import note_failure
 from ..checkpoint.storage import checkpoint_folder
 from ..cluster import debugging
+from ..cluster.devices import choose_device
 from ..cluster.environment import job_rank
 from ..cluster.terminal import format_error
-from ..comm.devices import choose_device
 from ..comm.votes import RankFailure
 from .prompt import RemoteTerminal
 from .transfer import receive, send_back

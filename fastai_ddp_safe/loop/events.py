@@ -16,11 +16,11 @@ from fastai.callback.core import Callback
 from fastai.callback.tracker import TrackerCallback
 from fastai.learner import Learner, Recorder
 
+from ..basics.objects import replacing
 from ..cluster.default_group import default_group, foreign_collectives
-from ..comm.callbacks import handler, is_marked, is_per_rank, is_rank0_only, is_users_code, on_its_own
-from ..comm.collectives import World
-from ..comm.reflection import replacing
+from ..comm.rank0 import handler, is_marked, is_per_rank, is_rank0_only, is_users_code, on_its_own
 from ..comm.votes import set_origin
+from ..comm.world import World
 from ..evaluation.evaluator import Evaluator
 from ..evaluation.metrics import mergeable_state
 from .fit import Fit

@@ -15,13 +15,13 @@ import torch
 from fastai.learner import Learner
 from torch import Tensor, nn
 
+from ..basics.nests import tensors_in
+from ..basics.optimizers import read_entries
+from ..basics.sandbox import storage_of
 from ..cluster.environment import job_size
-from ..comm.nests import tensors_in
-from ..comm.probing import storage_of
 from .options import Options
-from ..parallel.blocks import repeated_blocks
-from ..parallel.optimizer_state import read_entries
-from ..parallel.part_checks import bodies, obstacle
+from ..memory.blocks import repeated_blocks
+from ..memory.micro_batch_checks import bodies, obstacle
 from ..parallel.view import current_view
 
 # %% ../../nbs/api/loop/14_out_of_memory.ipynb #ba51d7c2

@@ -39,16 +39,16 @@ from filelock import FileLock
 from torch.nn.modules.module import register_module_parameter_registration_hook
 
 from ..checkpoint import atomic_files as files
+from ..checkpoint.components import SET_UP
 from ..checkpoint.identity import seeding, setup_seed
 from ..checkpoint.loading import load_checkpoint
 from ..checkpoint.numbering import LEARNER_NUMBERS
-from ..checkpoint.parts import SET_UP
 from ..cluster.environment import as_rank_zero, is_on_its_own, job_rank, job_size, launched_size
 from ..cluster.exits import note_exit
 from ..cluster.terminal import unhide_output
-from ..comm.callbacks import is_left_to_rank0
 from ..comm.process_groups import active_world
 from ..comm.randomness import kept_random_state
+from ..comm.rank0 import is_left_to_rank0
 from ..data.global_batch import at_global_batch_size, counting_all_ranks, mark_global
 from .fresh_draws import drawing_apart
 from .stages import Loop

@@ -18,11 +18,11 @@ from fastai.callback.core import Callback, CancelBatchException
 from fastai.learner import Learner, Recorder
 from fastai.torch_core import to_device
 
-from ..comm.callbacks import handler, is_known_loss, is_left_to_rank0, is_per_rank, is_users_code
-from ..comm.nests import tensors_in
+from ..basics.nests import tensors_in
+from ..basics.objects import replacing
+from ..basics.rows import count_rows
 from ..comm.randomness import adopt_rank0_streams, streams_digest
-from ..comm.reflection import replacing
-from ..comm.rows import count_rows
+from ..comm.rank0 import handler, is_known_loss, is_left_to_rank0, is_per_rank, is_users_code
 from ..comm.votes import EmptySlice
 from ..data.loading import LocalBatch
 from ..data.streams import cut_again

@@ -17,13 +17,13 @@ import torch
 from fastai.data.load import DataLoader
 from fastai.learner import Learner
 
-from ..comm.checksums import checksums
-from ..comm.collectives import World
-from ..comm.devices import place_learner, place_loader
+from ..basics.checksums import checksums
+from ..basics.objects import all_tensors, learner_modules, replacing
+from ..cluster.devices import place_learner, place_loader
 from ..comm.messages import digest
 from ..comm.randomness import adopt_rank0_streams
-from ..comm.reflection import all_tensors, learner_modules, replacing
 from ..comm.votes import StopRequested
+from ..comm.world import World
 from ..data.loading import LocalBatch
 from ..evaluation.evaluator import Evaluator, inference_key
 from .events import Events

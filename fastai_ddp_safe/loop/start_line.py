@@ -17,9 +17,9 @@ from fastai.learner import Learner
 from fastcore.imports import in_notebook
 
 from ..cluster.announcements import warn_once
+from ..cluster.devices import Placement, home_device, placement
 from ..cluster.environment import is_launched, job_rank
 from ..cluster.launchers import ignored_settings
-from ..comm.devices import Placement, home_device, placement
 from ..comm.process_groups import active_world, process
 from ..data.global_batch import unwrapped
 

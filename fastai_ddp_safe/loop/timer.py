@@ -22,12 +22,12 @@ from fastcore.basics import noop
 from torch import Tensor
 from torch.nn.modules.batchnorm import _BatchNorm
 
+from ..basics.nests import tensors_in
+from ..basics.objects import replacing
+from ..basics.tensors import plain
+from ..cluster.devices import home_device, placement
 from ..cluster.progress import WaitClock
-from ..comm.collectives import World
-from ..comm.devices import home_device, placement
-from ..comm.nests import tensors_in
-from ..comm.reflection import replacing
-from ..comm.tensors import plain
+from ..comm.world import World
 from ..data.global_batch import is_stream, unwrapped
 from .options import Options
 from ..parallel.view import GatherCosts

@@ -12,10 +12,10 @@ from contextlib import AbstractContextManager, nullcontext
 from fastai.callback.core import CancelBackwardException, CancelStepException
 from fastai.learner import Learner
 
-from ..checkpoint.state import loop_state, set_loop_state
+from ..basics.objects import replacing
+from ..checkpoint.loop_state import loop_state, set_loop_state
 from ..cluster.announcements import announce
-from ..comm.collectives import World
-from ..comm.reflection import replacing
+from ..comm.world import World
 from .shared_batches import SharedBatches
 from .timer import timed_backward
 from ..parallel.own_backward import ReducedOnRead

@@ -11,7 +11,7 @@ from collections.abc import Iterable, Iterator, Sequence
 import torch
 from torch import Tensor
 
-from ..comm.collectives import World
+from ..comm.world import World
 
 # %% ../../nbs/api/parallel/40_averaging.ipynb #71d11239
 _CHUNK_BYTES = 25 * 2**20

@@ -17,9 +17,9 @@ from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 from torch.overrides import TorchFunctionMode
 
-from ..comm.collectives import World
-from ..comm.tensors import of_type, plain
-from .overrides import overriding
+from ..basics.overrides import overriding
+from ..basics.tensors import of_type, plain
+from ..comm.world import World
 from .transitions import sum_over_ranks
 from .view import sliced_view
 

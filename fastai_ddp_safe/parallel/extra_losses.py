@@ -17,9 +17,9 @@ from fastai.learner import Learner
 from fastai.torch_core import find_bs
 from torch import Tensor
 
-from ..comm.nests import map_leaves, tensors_in
-from ..comm.reflection import replacing
-from ..comm.tensors import plain
+from ..basics.nests import map_leaves, tensors_in
+from ..basics.objects import replacing
+from ..basics.tensors import plain
 from .slices import Share, Slice, new_slice, stored
 from .view import current_view
 

@@ -16,8 +16,8 @@ import torch
 from torch import Tensor, nn
 from torch.autograd.graph import saved_tensors_hooks
 
-from ..comm.nests import map_leaves, tensors_in
-from .second_run import Conditions, Draws
+from ..basics.nests import map_leaves, tensors_in
+from ..memory.second_run import Conditions, Draws
 
 # %% ../../nbs/api/parallel/83_hook_record.ipynb #bd653460
 def _detached(value: Any) -> Any:

@@ -12,10 +12,10 @@ from contextlib import ExitStack
 from torch import nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
+from ..basics.objects import named_tensors
+from ..basics.tensors import plain
 from ..cluster.announcements import announce
-from ..comm.collectives import World
-from ..comm.reflection import named_tensors
-from ..comm.tensors import plain
+from ..comm.world import World
 from .batchnorm import synced_batchnorm
 from .replicas import drifted
 from .row_mixing import renormalising

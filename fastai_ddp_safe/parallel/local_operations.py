@@ -13,8 +13,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..comm.tensors import Sharded
-from .shard_exchange import Rows, own_rows
+from ..basics.tensors import Sharded
+from ..memory.shard_model_exchange import Rows, own_rows
 
 # %% ../../nbs/api/parallel/95_local_operations.ipynb #f41ae0ce
 UNSCALE = "_amp_foreach_non_finite_check_and_unscale_"

@@ -17,14 +17,14 @@ from fastcore.basics import noop
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from ..basics.nests import leaves_by_path, tensors_in
+from ..basics.objects import replacing
 from ..cluster.default_group import default_group
-from ..comm.callbacks import is_known_loss, is_per_rank
-from ..comm.collectives import World
-from ..comm.devices import call_placed
-from ..comm.nests import leaves_by_path, tensors_in
-from ..comm.reflection import replacing
+from ..cluster.devices import call_placed
+from ..comm.rank0 import is_known_loss, is_per_rank
+from ..comm.world import World
+from .joining import opaque_kind
 from .operators import class_mean
-from .outlines import opaque_kind
 from .split_calls import Rows, find_rows
 from .transitions import broadcast, whole_sum
 from .view import GlobalView, Mode

@@ -14,9 +14,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ..comm.collectives import World
-from ..comm.nests import tensors_in
-from ..comm.tensors import plain
+from ..basics.nests import tensors_in
+from ..basics.tensors import plain
+from ..comm.world import World
 from .transitions import Split, whole_mean, whole_sum
 
 # %% ../../nbs/api/parallel/14_operators.ipynb #07f24834

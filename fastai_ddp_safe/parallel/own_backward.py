@@ -15,7 +15,7 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from ..comm.reflection import replacing
+from ..basics.objects import replacing
 from .transitions import sum_over_ranks
 from .view import GlobalView, Mode, Urgency
 

@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import saved_tensors_hooks
 
-from ..comm.reflection import replacing
+from ..basics.objects import replacing
 
 # %% ../../nbs/api/parallel/87_part_gradients.ipynb #cdaa69ad
 @contextmanager

@@ -18,13 +18,13 @@ from fastai.learner import Learner
 from fasttransform import Pipeline
 from torch import Tensor
 
-from ..comm.checksums import checksums
-from ..comm.collectives import World
-from ..comm.devices import place_learner
+from ..basics.checksums import checksums
+from ..basics.nests import tensors_in
+from ..basics.objects import Part, all_tensors, learner_modules, named_tensors, slots
+from ..basics.tensors import of_type, plain
+from ..cluster.devices import place_learner
 from ..comm.messages import digest
-from ..comm.nests import tensors_in
-from ..comm.reflection import Part, all_tensors, learner_modules, named_tensors, slots
-from ..comm.tensors import of_type, plain
+from ..comm.world import World
 from ..data.global_batch import unwrapped
 
 # %% ../../nbs/api/parallel/60_replicas.ipynb #5feb4610

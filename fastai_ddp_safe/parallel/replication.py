@@ -18,14 +18,14 @@ import torch
 from fastai.learner import Learner
 from torch import Tensor, nn
 
-from ..comm.collectives import World
-from ..comm.devices import place_learner
+from ..basics.objects import all_tensors, learner_modules, named_tensors, replacing
+from ..basics.tensors import Sharded
+from ..cluster.devices import place_learner
 from ..comm.messages import digest
-from ..comm.reflection import all_tensors, learner_modules, named_tensors, replacing
-from ..comm.tensors import Sharded
 from ..comm.votes import CANCELS
+from ..comm.world import World
 from .averaging import NO_SPARSE, average
-from .buckets import Layout, Reducers, detach_from_buckets, walk_graph
+from .reduction import Layout, Reducers, detach_from_buckets, walk_graph
 from .replicas import adopt_tensors, adopt_weights, refuse_drift, start_alike
 from .strategy import will_step
 

@@ -22,18 +22,13 @@ from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 from torch.overrides import TorchFunctionMode
 
-from ..comm.callbacks import is_per_rank
-from ..comm.nests import tensors_in
-from fastai_ddp_safe.comm.probing import (
-    Sandbox,
-    is_torchs,
-    storage_of,
-    try_value,
-)
-from ..comm.reflection import Part, is_third_party, is_value, replacing, walk
-from ..comm.tensors import Sharded, Sliced, plain
+from ..basics.nests import tensors_in
+from ..basics.objects import Part, is_third_party, is_value, replacing, walk
+from ..basics.overrides import overriding
+from ..basics.sandbox import Sandbox, is_torchs, storage_of, try_value
+from ..basics.tensors import Sharded, Sliced, plain
+from ..comm.rank0 import is_per_rank
 from ..comm.votes import is_agreed
-from .overrides import overriding
 
 # %% ../../nbs/api/parallel/20_row_mixing.ipynb #5fb2b2ff
 class RowAxis(NamedTuple):

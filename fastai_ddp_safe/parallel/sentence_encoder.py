@@ -15,10 +15,10 @@ import torch.nn.functional as F
 from fastai.text.models.core import SentenceEncoder
 from torch import Tensor, nn
 
-from ..comm.collectives import World
-from ..comm.reflection import forward_of
-from ..comm.tensors import plain
-from .overrides import overriding
+from ..basics.objects import forward_of
+from ..basics.overrides import overriding
+from ..basics.tensors import plain
+from ..comm.world import World
 from .row_mixing import is_examining
 from .view import sliced_view
 

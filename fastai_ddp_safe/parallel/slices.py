@@ -23,10 +23,10 @@ from torch._functorch.pyfunctorch import temporarily_clear_interpreter_stack
 from torch.autograd.graph import get_gradient_edge
 from torch.utils.hooks import RemovableHandle
 
-from ..comm.collectives import World
-from ..comm.nests import map_leaves, tensors_in
-from ..comm.tensors import Sliced, of_type, plain
+from ..basics.nests import map_leaves, tensors_in
+from ..basics.tensors import Sliced, of_type, plain
 from ..comm.votes import SLICES
+from ..comm.world import World
 from .transitions import Join, Split, cut, gather
 
 # %% ../../nbs/api/parallel/12_slices.ipynb #6ae5032d

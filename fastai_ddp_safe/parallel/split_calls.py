@@ -19,16 +19,16 @@ import torch
 from fastcore.foundation import L
 from torch import Tensor, nn
 
+from ..basics.nests import leaves_by_path, like, map_nest, tensors_in
+from ..basics.objects import Part, replacing
+from ..basics.overrides import overriding
+from ..basics.rows import is_row_list
+from ..basics.sandbox import hook_tables, outside_hooks
+from ..basics.tensors import of_type, plain
 from ..cluster.default_group import default_group
-from ..comm.callbacks import is_known_loss, is_per_rank
-from ..comm.nests import leaves_by_path, like, map_nest, tensors_in
-from ..comm.probing import hook_tables, outside_hooks
-from ..comm.reflection import Part, replacing
-from ..comm.rows import is_row_list
-from ..comm.tensors import of_type, plain
+from ..comm.rank0 import is_known_loss, is_per_rank
+from .joining import has_axes, opaque_kind
 from .layers import Layers
-from .outlines import has_axes, opaque_kind
-from .overrides import overriding
 from .row_mixing import Findings, RowAxis, examine, hooks_gradients, is_recurrent, values_in
 from .slices import Share, Slice, new_slice, stored, wholes
 from .transitions import Split, gather

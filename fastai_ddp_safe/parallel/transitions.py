@@ -13,8 +13,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ..comm.collectives import World
-from ..comm.tensors import of_type, plain
+from ..basics.tensors import of_type, plain
+from ..comm.world import World
 
 # %% ../../nbs/api/parallel/10_transitions.ipynb #d610a9ec
 class Split(NamedTuple):

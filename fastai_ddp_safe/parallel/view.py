@@ -21,16 +21,16 @@ import torch
 from fastai.learner import Learner
 from torch import Tensor, nn
 
-from ..comm.collectives import World
-from ..comm.nests import like, map_leaves, map_nest, tensors_in
-from ..comm.probing import storage_of
+from ..basics.nests import like, map_leaves, map_nest, tensors_in
+from ..basics.objects import replacing
+from ..basics.rows import is_row_list
+from ..basics.sandbox import storage_of
+from ..basics.tensors import Sharded
 from ..comm.process_groups import active_world
 from ..comm.randomness import own_streams, own_torch_streams
-from ..comm.reflection import replacing
-from ..comm.rows import is_row_list
-from ..comm.tensors import Sharded
+from ..comm.world import World
+from .joining import Joiner, has_axes
 from .operators import CASTS, FROM_THE_MASK, Call, Rule, is_in_place, rule_for
-from .outlines import Joiner, has_axes
 from .slices import Share, Slice, new_slice, store_of, wholes
 from .transitions import Split, broadcast, cut, whole_mean
 
