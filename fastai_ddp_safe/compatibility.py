@@ -23,7 +23,7 @@ class Reliance(NamedTuple):
     test: str
     instance: Callable[[Any], Any] | None = None  # makes an object from the class, if only objects have the name
 
-# %% ../nbs/api/compatibility.ipynb #cea9c121
+# %% ../nbs/api/compatibility.ipynb #d69f11f8
 PATCHES = [
     Reliance("fastai.learner:Learner._with_events", "puts a vote between the stages of a fit", "32_disagreements"),
     Reliance("fastai.learner:Learner._call_one", "keeps loggers on rank 0, and dates cancels", "29_loggers"),
@@ -106,7 +106,7 @@ def _stepper(cls: Any) -> Any:
 def _new(cls: Any) -> Any:
     return cls()
 
-# %% ../nbs/api/compatibility.ipynb #af8dbeb4
+# %% ../nbs/api/compatibility.ipynb #f4b37ffb
 TORCH = [
     Reliance("torch.distributed.distributed_c10d:_get_default_store", "the store of a script's group", "10_founding"),
     Reliance("torch.distributed:Reducer._push_all_rebuilt_params", "fixes the buckets at once", "35_resume_state"),

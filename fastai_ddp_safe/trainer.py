@@ -22,12 +22,13 @@ from fastcore.basics import noop, patch
 from fastcore.meta import delegates
 from fastprogress import fastprogress
 
+from .basics.devices import home_device, place_learner
 from .basics.objects import replacing
 from .checkpoint.atomic_files import ONE_FOLDER
 from .cluster.announcements import warn_once
 from .cluster.debugging import explaining_killed_workers
-from .cluster.devices import choose_device, home_device, place_learner
 from .cluster.environment import is_launched, job_size
+from .cluster.placement import choose_device
 from .comm.process_groups import default_backend, process, session, use_device
 from .comm.world import World
 from .data.fingerprints import refuse_differences

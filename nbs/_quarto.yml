@@ -47,6 +47,8 @@ website:
       - section: Source
         contents:
           - api/compatibility.ipynb
+          - section: basics
+            contents: "api/basics/*.ipynb"
           - section: cluster
             contents: "api/cluster/*.ipynb"
           - section: comm
@@ -55,6 +57,8 @@ website:
             contents: "api/data/*.ipynb"
           - section: parallel
             contents: "api/parallel/*.ipynb"
+          - section: memory
+            contents: "api/memory/*.ipynb"
           - section: evaluation
             contents: "api/evaluation/*.ipynb"
           - section: checkpoint

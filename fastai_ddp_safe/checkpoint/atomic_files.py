@@ -25,16 +25,16 @@ import psutil
 import torch
 import torch.distributed as dist
 
-from ..cluster.environment import is_on_its_own, job_rank, job_size, launched_rank
+from ..basics.checksums import digest
+from ..cluster.environment import is_unjoined_task, job_rank, job_size, launched_rank
 from ..cluster.rendezvous import can_reach_store, has_store, job_store, polling
-from ..comm.messages import digest
 from ..comm.process_groups import active_world, on_entry, process
 from ..comm.rank0 import run_on_rank0
 
 # %% ../../nbs/api/checkpoint/10_atomic_files.ipynb #c37e150b
 def _partial(path: Path, writer: object) -> Path:
     "Where the process `writer` has the new file until it is whole."
-    machine = f"{digest(socket.gethostname()):x}." if is_on_its_own() else ""  # other tasks may be writing it too
+    machine = f"{digest(socket.gethostname()):x}." if is_unjoined_task() else ""  # other tasks may be writing it too
     return path.with_name(f".{path.name[:200]}.{machine}{writer}.partial")
 
 
@@ -251,7 +251,7 @@ ONE_FOLDER = (
 def read(file: Any, **options: Any) -> Any:
     "`torch.load`, of the file as rank 0 has it."
     world = active_world()
-    if is_on_its_own() and launched_rank() and isinstance(file, (str, os.PathLike)):
+    if is_unjoined_task() and launched_rank() and isinstance(file, (str, os.PathLike)):
         _wait_until_there(Path(file))
     if job_size() == 1 or not isinstance(file, (str, os.PathLike)) or (world and world.is_alone):
         return torch.load(file, **options)

@@ -32,14 +32,14 @@ from fastai_ddp_safe.basics.objects import (
     is_opaque,
     is_third_party,
     is_users_class,
-    parts,
+    members,
 )
+from ..basics.random_state import is_generator
 from ..basics.sandbox import is_torchs
 from ..basics.tensors import Sharded
+from ..basics.user_code import handler, is_users_code
 from .components import hidden_state, own_tensors, running_callbacks
 from .encoding import is_record
-from ..comm.randomness import is_generator
-from ..comm.rank0 import handler, is_users_code
 from ..data.global_batch import is_stream
 from ..data.sampling import item_generators
 
@@ -138,7 +138,7 @@ def inside(value: Any) -> dict[Any, Any]:
         return {}
     if isinstance(value, MethodType):
         return dict(self=value.__self__, function=value.__func__)
-    if isinstance(held := parts(value), dict):  # fastai's losses also show the attributes of the module inside
+    if isinstance(held := members(value), dict):  # fastai's losses also show the attributes of the module inside
         return {key: part for key, part in held.items() if key not in _OF_EVERY_MODULE}
     return dict(enumerate(held))
 

@@ -4,7 +4,7 @@
 
 # %% auto #0
 __all__ = ['checkpoint_name', 'start_name', 'fit_of', 'checkpoints_in', 'final_name', 'learner_folders', 'fits_in', 'aside_name',
-           'content_key', 'Shards', 'Catalog']
+           'content_key', 'OptimizerShards', 'Catalog']
 
 # %% ../../nbs/api/checkpoint/53_catalog.ipynb #41b20b49
 import hashlib
@@ -18,10 +18,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..basics.checksums import digest
 from .encoding import substitute
 from .format import FORMAT, Damaged, TooNew, read_header, read_shard, write_file
 from .storage import Folder
-from ..comm.messages import digest
 
 # %% ../../nbs/api/checkpoint/53_catalog.ipynb #0563cd28
 _CHECKPOINT = r"fit-\d{4,}-(?:final|epoch-\d{5,}-batch-\d{8,})"
@@ -97,7 +97,7 @@ def _shards_of(folder: Folder, name: str, version: str) -> dict[str, list[str]] 
         return {}
 
 
-class Shards:
+class OptimizerShards:
     "The shards of a folder. It refers only to one that it has written itself, or has found whole."
 
     def __init__(self, folder: Folder):
@@ -145,7 +145,7 @@ class Catalog:
     "The files of one fit. Only rank 0 changes them, and only while it holds the folder's lock."
 
     def __init__(self, folder: Folder, fit: int, keep: int = 2):
-        self.folder, self.fit, self.keep, self.shards = folder, fit, keep, Shards(folder)
+        self.folder, self.fit, self.keep, self.shards = folder, fit, keep, OptimizerShards(folder)
 
     def write(self, name: str, checkpoint: dict[str, Any]) -> None:
         weights, shards = checkpoint["shared"]["weights"], dict[str, list[str]]()

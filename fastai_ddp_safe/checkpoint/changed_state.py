@@ -20,9 +20,10 @@ from fastcore.foundation import L
 from torch import Tensor, nn
 from torch.optim.swa_utils import AveragedModel
 
-from ..basics.checksums import checksums
+from ..basics.checksums import checksums, digest
 from ..basics.nests import map_nest, tensors_in
 from ..basics.objects import all_tensors, is_third_party, is_users_class, slots, walk
+from ..basics.random_state import generator_state, is_generator, set_generator_state
 from ..basics.sandbox import refill
 from fastai_ddp_safe.checkpoint.attributes import (
     CLOSED,
@@ -36,8 +37,6 @@ from fastai_ddp_safe.checkpoint.attributes import (
 )
 from .components import named_layers, set_tensor
 from .encoding import encodable, encode, is_record, substitute
-from ..comm.messages import digest
-from ..comm.randomness import generator_state, is_generator, set_generator_state
 from ..comm.votes import may_fail
 
 # %% ../../nbs/api/checkpoint/33_changed_state.ipynb #48dffa99

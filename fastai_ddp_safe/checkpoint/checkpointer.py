@@ -10,6 +10,8 @@ import time
 from contextlib import suppress
 from typing import Any, Protocol
 
+from ..basics.random_state import kept_random_state
+from ..basics.user_code import handler, is_users_code
 from .catalog import Catalog
 from .ending import is_over, reopen, set_run_aside, use_of
 from .identity import IdentityProbe, layer_fingerprint
@@ -24,8 +26,7 @@ from .staging import background
 from .storage import Folder
 from .writer import Writer, put_back_best_models
 from ..cluster.announcements import warn_once
-from ..comm.randomness import kept_random_state
-from ..comm.rank0 import handler, is_users_code, on_its_own, run_on_rank0
+from ..comm.rank0 import run_on_rank0, working_for_all
 from ..data.global_batch import unwrapped
 
 # %% ../../nbs/api/checkpoint/60_checkpointer.ipynb #8c4e06d1
@@ -236,6 +237,6 @@ class Checkpointer:
         except Exception as error:  # the failure that ended the fit comes first
             warn_once(str(error))
         if self.world.rank == 0:
-            with on_its_own(self.world):
+            with working_for_all(self.world):
                 self.record.failed()
         self.world.vote("leaving a failed fit")

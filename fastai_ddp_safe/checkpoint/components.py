@@ -22,27 +22,26 @@ from fasttransform import Pipeline, Transform
 from torch import Tensor, nn
 from torch.nn.utils import prune
 
-from ..basics.checksums import checksums
+from ..basics.checksums import checksums, digest
 from ..basics.nests import map_leaves, tensors_in
 from ..basics.objects import all_tensors, learner_modules, named_tensors
 from ..basics.optimizers import placed, read_entries, write_entries
+from ..basics.random_state import random_state, set_random_state
 from ..basics.tensors import Sharded, has_bits, mapped_empty
+from ..basics.user_code import is_rank0_only
 from .encoding import encodable, encode
 from .loop_state import named_callbacks
 from ..cluster.announcements import warn_once
 from ..cluster.environment import job_rank
-from ..comm.messages import digest
-from ..comm.randomness import random_state, set_random_state
-from ..comm.rank0 import is_rank0_only
-from ..comm.stateful import Stateful
 from ..data.global_batch import unwrapped
 from ..data.sampling import loader_state, set_loader_state
 from ..parallel.replicas import set_transform_state, transform_state
 from ..parallel.row_mixing import is_recurrent
+from ..parallel.strategy import Stateful
 
 # %% ../../nbs/api/checkpoint/32_components.ipynb #a7eaa30f
 @dataclass
-class _Part:
+class _Component:
     "A view of one side of a learner. It keeps no state of its own, unless it says so."
 
     learn: Learner
@@ -85,7 +84,7 @@ def make_places(learn: Learner, state: dict[str, Any]) -> None:
             layers[owner].register_buffer(key, state["tensors"][name].to(next(iter(ours.values())).device))
 
 
-class Weights(_Part):
+class Weights(_Component):
     "Parameters and buffers, and which are frozen or in evaluation. Loading keeps the tensors' identity."
 
     def state_dict(self) -> dict[str, Any]:
@@ -112,7 +111,7 @@ class Weights(_Part):
             layer.training = name not in evaluating
 
 # %% ../../nbs/api/checkpoint/32_components.ipynb #94f79d15
-class OptimizerState(_Part):
+class OptimizerState(_Component):
     "The whole state of the optimizer, however the ranks divide it. Rank 0 alone reads it, and all ranks load it."
 
     def state_dict(self) -> dict[str, Any]:
@@ -192,7 +191,7 @@ class Loaders:
             set_loader_state(dl, saved)
 
 # %% ../../nbs/api/checkpoint/32_components.ipynb #22e0eb6d
-class ExtraState(_Part):
+class ExtraState(_Component):
     "What the modules' `get_extra_state` gives. A value that a checkpoint cannot hold is left out, with a warning."
 
     def _owners(self) -> dict[str, nn.Module]:
@@ -218,7 +217,7 @@ def hidden_state(layer: nn.Module) -> dict[str, Any]:
     return hidden and hidden | {key: own[key] for key in own.keys() & {"bs"}}
 
 
-class HiddenState(_Part):
+class HiddenState(_Component):
     "The tensors that recurrent modules carry from one batch to the next, for this rank's rows."
 
     def state_dict(self) -> dict[str, Any]:
@@ -257,7 +256,7 @@ def _callback_state(cb: Callback) -> Any:
     return state
 
 # %% ../../nbs/api/checkpoint/32_components.ipynb #f1d58f83
-class CallbackStates(_Part):
+class CallbackStates(_Component):
     "The `state_dict` of each callback that runs on this rank. Until the fit has `begun`, a callback may have none yet."
 
     begun = False
@@ -278,7 +277,7 @@ class CallbackStates(_Part):
                 cb.load_state_dict(state[name])
 
 # %% ../../nbs/api/checkpoint/32_components.ipynb #707d5e99
-class RandomStreams(_Part):
+class RandomStreams(_Component):
     "Python's, NumPy's and torch's generators."
 
     def state_dict(self) -> dict[str, Any]:

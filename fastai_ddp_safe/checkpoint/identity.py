@@ -23,15 +23,15 @@ from fastai.data.load import DataLoader
 from fastai.learner import Learner
 from torch import nn
 
+from ..basics.checksums import digest
 from ..basics.nests import cpu_copy
 from ..basics.objects import all_tensors, is_users_class, learner_modules
+from ..basics.user_code import fastai_bases, is_rank0_only
 from .components import Transforms, learned_attributes, loader_transforms, named_layers
 from .encoding import encode, substitute
 from .loop_state import named_callbacks
-from .sketches import Sketch, draws_to_load, gather_evidence, sketch
+from .sketches import Sketch, draws_to_load, sketch, take_sketches
 from ..cluster.seeds import DEFAULT_SEED, chosen_seed
-from ..comm.messages import digest
-from ..comm.rank0 import fastai_bases, is_rank0_only
 from ..data.fingerprints import data_fingerprint, model_fingerprint
 from ..data.global_batch import is_stream, unwrapped
 from ..parallel.extra_losses import ExtraLosses
@@ -162,7 +162,7 @@ class IdentityProbe:
     factor: int
 
     def evidence(self) -> dict[str, Sketch]:
-        return gather_evidence(self.learn, self.device, self.bs * self.factor)
+        return take_sketches(self.learn, self.device, self.bs * self.factor)
 
     def identity(self, starting: bool = False) -> Identity:
         "Unless the fit is `starting`, it has the hyper-parameters that the schedule has left."

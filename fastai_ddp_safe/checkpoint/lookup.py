@@ -39,7 +39,7 @@ from .encoding import decode
 from .ending import is_over, use_of
 from .format import Damaged, Incomplete, TooNew, read_checkpoint, read_header
 from .identity import Identity, IdentityProbe
-from .numbering import Attempt, Call, History, histories
+from .numbering import Attempt, FitCall, History, histories
 from .sketches import Sketch, tolerance_for, unnoticed
 from .storage import Folder
 from ..cluster.announcements import warn_once
@@ -195,7 +195,7 @@ def _has_other_data(changes: list[Change]) -> bool:
     return bool(kinds & {"data length", "split"}) or ("inputs" in kinds and "transform" not in kinds)
 
 
-def first_attempt(probe: IdentityProbe, root: Folder, ours: Identity, call: Call, is_edited: bool) -> Attempt:
+def first_attempt(probe: IdentityProbe, root: Folder, ours: Identity, call: FitCall, is_edited: bool) -> Attempt:
     "That of a learner which has no folder yet."
     known, folders = histories.get(root.address, {}), learner_folders(root)
 

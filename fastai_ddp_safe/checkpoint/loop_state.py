@@ -18,8 +18,8 @@ from fastcore.foundation import L
 from torch import Tensor
 
 from ..basics.tensors import plain
+from ..basics.user_code import fastai_bases
 from .encoding import decode, encodable, encode
-from ..comm.rank0 import fastai_bases
 from ..parallel.replicas import hyper_values, set_hyper_values
 
 # %% ../../nbs/api/checkpoint/30_loop_state.ipynb #385c4ba3

@@ -30,9 +30,9 @@ from fastai_ddp_safe.checkpoint.components import (
 )
 from .encoding import decode, encode, substitute
 from .loop_state import LoopState
-from ..comm.stateful import Stateful
 from ..comm.world import World
 from ..data.sampling import spread
+from ..parallel.strategy import Stateful
 
 # %% ../../nbs/api/checkpoint/34_snapshots.ipynb #4f67313d
 @dataclass

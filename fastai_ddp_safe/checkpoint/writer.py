@@ -24,7 +24,7 @@ from .atomic_files import atomic_file
 from .catalog import Catalog
 from .components import Weights
 from .lock import hold_lock
-from .shard_files import Part, notes_on, tell, with_places, write_part
+from .shard_files import ShardFile, notes_on, tell, with_places, write_part
 from .staging import background
 
 # %% ../../nbs/api/checkpoint/54_writer.ipynb #8540a138
@@ -113,7 +113,7 @@ class Writer:
                 file.close()
         return None
 
-    def _write_part(self, part: Part, name: str, is_scaled: bool) -> None:
+    def _write_part(self, part: ShardFile, name: str, is_scaled: bool) -> None:
         "Rank 0 raises or warns for all."
         tell(part)
         try:

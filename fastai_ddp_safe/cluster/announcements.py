@@ -7,28 +7,24 @@ __all__ = ['unsent', 'InexactWarning', 'warn_once', 'announce']
 
 # %% ../../nbs/api/cluster/15_announcements.ipynb #c90ee300
 import sys
-import sysconfig
 import traceback
 import warnings
 from typing import Any
 
 from fastprogress import fastprogress
 
+from ..basics.objects import is_library_module
 from .environment import job_rank
-from .terminal import PACKAGE_FOLDER
 
 # %% ../../nbs/api/cluster/15_announcements.ipynb #87a41688
 class InexactWarning(UserWarning):
     "The result may differ from that of one process. The message names the cause and the fix."
 
 # %% ../../nbs/api/cluster/15_announcements.ipynb #d212a784
-_LIBRARIES = (PACKAGE_FOLDER, "<frozen", *map(sysconfig.get_path, ("stdlib", "purelib", "platlib")))
-
-
 def _users_line() -> tuple[str, int]:
     "The file and the line from which the script has come here."
     for frame, _ in traceback.walk_stack(sys._getframe()):
-        if frame.f_globals.get("__name__") == "__main__" or not frame.f_code.co_filename.startswith(_LIBRARIES):
+        if not is_library_module(frame.f_globals.get("__name__")):
             break
     return frame.f_code.co_filename, frame.f_lineno
 

@@ -21,9 +21,9 @@ import torch.distributed as dist
 
 from ..cluster.debugging import rank_breakpoints
 from ..cluster.default_group import new_group_of_one
-from ..cluster.devices import Placement, placement, refuse_shared_gpus, warn_of_mixed_gpus
 from ..cluster.environment import is_launched, job_rank, job_size, join_job
 from ..cluster.exits import note_exit
+from ..cluster.placement import Placement, placement, refuse_shared_gpus, warn_of_mixed_gpus
 from ..cluster.rendezvous import meet
 from ..cluster.signals import deferred_signals
 from ..cluster.watchdog import GRACE, Watchdog, connecting

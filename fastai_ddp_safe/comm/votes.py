@@ -22,11 +22,12 @@ import torch.distributed as dist
 from fastai.callback import core as events
 from torch import Tensor
 
+from ..basics.checksums import label_digest
 from ..basics.objects import replacing
 from ..cluster.progress import Progress
 from ..cluster.terminal import format_error, say, shown_as
 from ..cluster.watchdog import DIFFERENT_CALLS, GRACE
-from .messages import Exchange, Inbox, exchange, finish, label_digest, listen, pack, unpack
+from .messages import Exchange, Inbox, exchange, finish, listen, pack, unpack
 
 # %% ../../nbs/api/comm/20_votes.ipynb #48169554
 class RankFailure(RuntimeError):

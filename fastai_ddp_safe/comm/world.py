@@ -14,10 +14,11 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from ..basics.checksums import label_digest
 from ..cluster.announcements import unsent, warn_once
 from ..cluster.default_group import default_group
 from ..cluster.progress import Position
-from .messages import exchange, finish, label_digest, pack, unpack
+from .messages import exchange, finish, pack, unpack
 from .votes import Voter
 
 # %% ../../nbs/api/comm/30_world.ipynb #67859324
@@ -52,7 +53,7 @@ class World(Voter):
             self.is_alone = was_alone
 
     @contextmanager
-    def by_itself(self) -> Iterator[None]:
+    def as_one_process(self) -> Iterator[None]:
         "The same, and other people's code sees a default group of one."
         with self.alone(), default_group(self.own_group):
             yield

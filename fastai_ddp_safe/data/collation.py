@@ -17,11 +17,11 @@ from torch import Tensor
 from torch.utils import data as torch_data
 
 from ..basics.nests import cpu_copy, tensors_in
+from ..basics.random_state import seed_streams
 from ..basics.rows import count_rows, lengths
 from ..basics.sandbox import Sandbox
 from ..basics.tensors import plain
-from ..comm.randomness import seed_streams
-from ..comm.rank0 import is_users_code
+from ..basics.user_code import is_users_code
 
 # %% ../../nbs/api/data/35_collation.ipynb #e8a26516
 def may_pad(dl: Any) -> bool:

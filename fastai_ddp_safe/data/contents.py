@@ -28,9 +28,8 @@ from fasttransform import Pipeline, Transform
 from torch import Tensor
 from torch.utils.data import Dataset
 
-from ..basics.checksums import checksums
-from ..basics.objects import cell_values, is_opaque, is_value, parts
-from ..comm.messages import digest
+from ..basics.checksums import checksums, digest
+from ..basics.objects import cell_values, is_opaque, is_value, members
 
 # %% ../../nbs/api/data/15_contents.ipynb #9687daec
 def _file(path: Any) -> tuple:
@@ -140,9 +139,8 @@ def _parts_of(obj: Any) -> list[Any]:
             *(v for v in vars(obj).values() if isinstance(v, _SETTINGS)),
         ]
     if isinstance(obj, (Datasets, Dataset)) or not is_opaque(obj):
-        return (
-            [obj.tobytes()] if is_value(obj) else list(held.values() if isinstance(held := parts(obj), dict) else held)
-        )
+        held = [obj.tobytes()] if is_value(obj) else members(obj)
+        return list(held.values() if isinstance(held, dict) else held)
     return []
 
 # %% ../../nbs/api/data/15_contents.ipynb #33c422dd

@@ -24,9 +24,9 @@ from fastcore.foundation import L
 from torch import Tensor, nn
 from torch.utils.data import ConcatDataset, Subset, TensorDataset
 
+from ..basics.checksums import digest
 from ..basics.objects import all_tensors, learner_modules, walk
 from ..basics.tensors import plain
-from ..comm.messages import digest
 from ..comm.world import World
 
 # %% ../../nbs/api/data/10_fingerprints.ipynb #3469cd28

@@ -19,7 +19,7 @@ from fastai.text.data import LMDataLoader, SortedDL
 from fastcore.basics import GetAttr
 from torch.utils import data as torch_data
 
-from ..comm.randomness import kept_random_state
+from ..basics.random_state import kept_random_state
 
 # %% ../../nbs/api/data/20_global_batch.ipynb #6d960256
 def is_stream(dl: Any) -> bool:

@@ -19,9 +19,9 @@ from torch.utils import data as torch_data
 
 from ..basics.checksums import checksums
 from ..basics.objects import slots
+from ..basics.random_state import seed_streams
 from ..basics.sandbox import Sandbox
 from ..basics.tensors import plain
-from ..comm.randomness import seed_streams
 from ..comm.world import World
 from .fingerprints import SET_ORDER, evenly_spaced
 from .global_batch import unwrapped

@@ -21,14 +21,16 @@ from fastcore.basics import noop
 from fasttransform import Pipeline
 from torch.utils import data as torch_data
 
+from ..basics.checksums import digest
+from ..basics.devices import call_placed
+from ..basics.random_state import reseed, seed_streams
 from ..basics.rows import count_rows, take_rows
 from ..basics.sandbox import Sandbox
+from ..basics.user_code import is_per_rank
 from ..cluster.announcements import announce
-from ..cluster.devices import call_placed
-from ..comm.messages import digest, pack
+from ..comm.messages import pack
 from ..comm.process_groups import active_world
-from ..comm.randomness import own_streams, reseed, seed_streams
-from ..comm.rank0 import is_per_rank
+from ..comm.randomness import own_streams
 from ..comm.world import World
 from .collation import Collation, Seams, check_collation, has_own_collation, may_pad
 from .global_batch import unwrapped

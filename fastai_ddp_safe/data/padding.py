@@ -15,9 +15,9 @@ import torch
 from torch import Tensor
 
 from ..basics.nests import leaves_by_path, like, map_nest
+from ..basics.random_state import kept_random_state, seed_streams
 from ..basics.rows import is_row_list
 from ..comm.messages import unpack
-from ..comm.randomness import kept_random_state, seed_streams
 from ..comm.world import World
 
 # %% ../../nbs/api/data/37_padding.ipynb #b960a1dd

@@ -23,9 +23,9 @@ from fastcore.basics import chunked
 from fastcore.foundation import L
 from torch.utils import data as torch_data
 
+from ..basics.checksums import digest
 from ..basics.objects import walk
-from ..comm.messages import digest
-from fastai_ddp_safe.comm.randomness import (
+from fastai_ddp_safe.basics.random_state import (
     generator_state,
     is_generator,
     random_state,

@@ -14,9 +14,9 @@ from weakref import finalize
 import torch
 from fastai.torch_core import to_concat
 
+from ..basics.random_state import kept_random_state, random_state, set_random_state
 from ..basics.rows import count_rows, take_rows
 from ..cluster.announcements import announce, warn_once
-from ..comm.randomness import kept_random_state, random_state, set_random_state
 from ..comm.world import World
 from .fingerprints import data_digest
 from .global_batch import Grouped, drops_last, unwrapped

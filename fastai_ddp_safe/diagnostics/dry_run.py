@@ -26,14 +26,14 @@ from fastcore.basics import noop
 from fastcore.foundation import L
 from torch import Tensor, nn
 
+from ..basics.devices import move_tensors
 from ..basics.nests import cpu_copy, tensors_in
 from ..basics.objects import learner_modules, named_tensors, replacing
+from ..basics.random_state import kept_random_state
 from ..basics.rows import count_rows
 from ..basics.sandbox import Sandbox
 from ..basics.tensors import plain
-from ..cluster.devices import move_tensors
-from ..comm.randomness import kept_random_state
-from ..comm.rank0 import handler, is_rank0_only, per_rank
+from ..basics.user_code import handler, is_rank0_only, per_rank
 from ..data.sampling import loader_state, set_loader_state
 from ..loop.options import Options
 from ..loop.patches import TRAINER

@@ -20,8 +20,8 @@ from fasttransform import Pipeline
 from ..basics.checksums import checksums
 from ..basics.nests import cpu_copy, tensors_in
 from ..basics.objects import replacing
+from ..basics.random_state import kept_random_state, seed_streams
 from ..basics.rows import count_rows, take_rows
-from ..comm.randomness import kept_random_state, seed_streams
 from ..data.global_batch import is_stream
 from ..data.sampling import draw_plan
 

@@ -24,7 +24,7 @@ from fastai.torch_core import TensorImage, no_random
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from ..basics.sandbox import without_tf32
+from ..basics.noise import without_tf32
 from ..comm.process_groups import active_world
 from ..comm.world import World
 from ..parallel.extra_losses import ExtraLosses

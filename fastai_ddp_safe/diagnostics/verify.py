@@ -18,8 +18,8 @@ from torch import Tensor
 from torch.nn.modules.batchnorm import _BatchNorm
 
 from ..basics.objects import learner_modules
+from ..basics.random_state import seed_streams
 from ..basics.sandbox import Sandbox
-from ..comm.randomness import seed_streams
 from ..comm.rank0 import run_on_rank0
 from ..data.global_batch import is_stream
 from ..data.items import refuse_other_items

@@ -29,9 +29,9 @@ from fastai.learner import Learner
 from fastcore.basics import patch
 from fastprogress import fastprogress
 
+from ..basics.devices import home_device, place_learner
 from ..checkpoint.ending import use_of
 from ..checkpoint.lock import release_lock
-from ..cluster.devices import home_device, place_learner
 from ..cluster.environment import job_size
 from ..cluster.exits import ipython_shell
 from ..cluster.watchdog import GRACE

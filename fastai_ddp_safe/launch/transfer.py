@@ -27,9 +27,9 @@ from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
 from ..basics.objects import learner_modules, named_tensors
+from ..basics.random_state import random_state, set_random_state
 from ..checkpoint.identity import seeding
 from ..checkpoint.numbering import histories
-from ..comm.randomness import random_state, set_random_state
 from ..data.sampling import loader_state, set_loader_state
 
 # %% ../../nbs/api/launch/10_transfer.ipynb #e514e209

@@ -25,8 +25,8 @@ from ..checkpoint import ending
 from ..checkpoint.numbering import note_failure
 from ..checkpoint.storage import checkpoint_folder
 from ..cluster import debugging
-from ..cluster.devices import choose_device
 from ..cluster.environment import job_rank
+from ..cluster.placement import choose_device
 from ..cluster.terminal import format_error
 from ..comm.votes import RankFailure
 from .prompt import RemoteTerminal

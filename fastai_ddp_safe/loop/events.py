@@ -17,8 +17,9 @@ from fastai.callback.tracker import TrackerCallback
 from fastai.learner import Learner, Recorder
 
 from ..basics.objects import replacing
+from ..basics.user_code import handler, is_marked, is_per_rank, is_rank0_only, is_users_code
 from ..cluster.default_group import default_group, foreign_collectives
-from ..comm.rank0 import handler, is_marked, is_per_rank, is_rank0_only, is_users_code, on_its_own
+from ..comm.rank0 import working_for_all
 from ..comm.votes import set_origin
 from ..comm.world import World
 from ..evaluation.evaluator import Evaluator
@@ -97,7 +98,7 @@ class Events:
     ) -> Iterator[AbstractContextManager]:
         world = self.world
         if is_rank0_only(cb):
-            yield on_its_own(world) if is_marked(cb) else world.by_itself()
+            yield working_for_all(world) if is_marked(cb) else world.as_one_process()
         elif isinstance(cb, Recorder):
             yield default_group(world.own_group)
             if name == "after_batch" and self.evaluation and self.evaluation.held_back and not world.is_alone:
@@ -119,7 +120,7 @@ class Events:
             yield _without_collectives(self.store, cb)
 
     @contextmanager
-    def computing_alone(self) -> Iterator[None]:
+    def in_a_group_of_one(self) -> Iterator[None]:
         "Around a batch that this rank has whole: the model and the loss see a group of one."
         callers = dist.group.WORLD if self.world.own_group is not None else None
         with replacing(self, "callers_group", callers), default_group(self.world.own_group):

@@ -16,13 +16,13 @@ from fastai.learner import Learner
 from fastcore.basics import noop
 from torch import nn
 
+from ..basics.devices import place_learner, place_loader
 from ..basics.objects import learner_modules, named_tensors, replacing
+from ..basics.user_code import is_rank0_only
 from ..checkpoint.checkpointer import Checkpointer
 from ..checkpoint.snapshots import RunState
 from ..cluster.announcements import announce
-from ..cluster.devices import place_learner, place_loader
 from ..comm.randomness import adopt_rank0_streams
-from ..comm.rank0 import is_rank0_only
 from ..comm.world import World
 from ..data.fingerprints import data_fingerprint, model_fingerprint, refuse_differences
 from fastai_ddp_safe.data.global_batch import (

@@ -17,11 +17,11 @@ import torch
 from fastai.data.load import DataLoader
 from fastai.learner import Learner
 
+from ..basics.checksums import digest
+from ..basics.random_state import fresh_streams
 from ..checkpoint.identity import seeding
 from ..cluster.environment import job_rank, job_size
 from ..cluster.seeds import chosen_seed, default_streams
-from ..comm.messages import digest
-from ..comm.randomness import fresh_streams
 from ..data.global_batch import unwrapped
 
 # %% ../../nbs/api/loop/12_fresh_draws.ipynb #baa5afad

@@ -38,17 +38,17 @@ from fasttransform import Transform
 from filelock import FileLock
 from torch.nn.modules.module import register_module_parameter_registration_hook
 
+from ..basics.random_state import kept_random_state
+from ..basics.user_code import is_left_to_rank0
 from ..checkpoint import atomic_files as files
 from ..checkpoint.components import SET_UP
 from ..checkpoint.identity import seeding, setup_seed
 from ..checkpoint.loading import load_checkpoint
 from ..checkpoint.numbering import LEARNER_NUMBERS
-from ..cluster.environment import as_rank_zero, is_on_its_own, job_rank, job_size, launched_size
+from ..cluster.environment import as_rank_zero, is_unjoined_task, job_rank, job_size, launched_size
 from ..cluster.exits import note_exit
 from ..cluster.terminal import unhide_output
 from ..comm.process_groups import active_world
-from ..comm.randomness import kept_random_state
-from ..comm.rank0 import is_left_to_rank0
 from ..data.global_batch import at_global_batch_size, counting_all_ranks, mark_global
 from .fresh_draws import drawing_apart
 from .stages import Loop
@@ -93,7 +93,7 @@ def _stage(original: Callable, learn: Learner, f: Callable, event_type: str, ex:
         if loop := loop_of(learn):
             loop.stage(f, event_type, ex, final)
         elif event_type == "fit" and (world := active_world()):
-            with world.by_itself():  # another learner, fitted inside the context
+            with world.as_one_process():  # another learner, fitted inside the context
                 original(learn, f, event_type, ex, final)
         elif event_type == "fit" and _under_stock_trainer():
             with drawing_apart(learn):
@@ -110,7 +110,7 @@ def _event(original: Callable, learn: Learner, name: str) -> None:
     elif any(map(is_left_to_rank0, learn.cbs)) and job_rank() and not _under_stock_trainer():
         for cb in learn.cbs.sorted("order").filter(is_left_to_rank0, negate=True):
             cb(name)
-    elif name == "before_fit" and is_on_its_own():  # when fastai's loggers would turn themselves off
+    elif name == "before_fit" and is_unjoined_task():  # when fastai's loggers would turn themselves off
         for cb in learn.cbs.sorted("order"):
             with as_rank_zero() if is_left_to_rank0(cb) else nullcontext():
                 cb(name)
@@ -299,7 +299,7 @@ Learner.load_checkpoint = load_checkpoint
 # %% ../../nbs/api/loop/50_patches.ipynb #93936358
 def _is_ours(value: Any) -> bool:
     return isinstance(value, Callback) and any(
-        base.__module__.startswith("fastai_ddp_safe.") for base in type(value).__mro__
+        base.__module__.partition(".")[0] == "fastai_ddp_safe" for base in type(value).__mro__
     )
 
 

@@ -20,16 +20,17 @@ from fastai.torch_core import to_device
 
 from ..basics.nests import tensors_in
 from ..basics.objects import replacing
+from ..basics.random_state import streams_digest
 from ..basics.rows import count_rows
-from ..comm.randomness import adopt_rank0_streams, streams_digest
-from ..comm.rank0 import handler, is_known_loss, is_left_to_rank0, is_per_rank, is_users_code
+from ..basics.user_code import handler, is_known_loss, is_left_to_rank0, is_per_rank, is_users_code
+from ..comm.randomness import adopt_rank0_streams
 from ..comm.votes import EmptySlice
 from ..data.loading import LocalBatch
 from ..data.streams import cut_again
-from ..parallel.averaging import average_present
 from ..parallel.layers import Layers
 from ..parallel.losses import Losses
 from ..parallel.own_backward import own_backwards
+from ..parallel.reduction import average_present
 from ..parallel.split_calls import CHANGED, HOOKED, STEADY, SplitCalls
 from ..parallel.strategy import Strategy
 from ..parallel.view import GlobalView, Mode

@@ -17,10 +17,9 @@ import torch
 from fastai.data.load import DataLoader
 from fastai.learner import Learner
 
-from ..basics.checksums import checksums
+from ..basics.checksums import checksums, digest
+from ..basics.devices import place_learner, place_loader
 from ..basics.objects import all_tensors, learner_modules, replacing
-from ..cluster.devices import place_learner, place_loader
-from ..comm.messages import digest
 from ..comm.randomness import adopt_rank0_streams
 from ..comm.votes import StopRequested
 from ..comm.world import World
@@ -174,7 +173,7 @@ class Loop:
             training.train_batch.finish_gradients()
 
     def _alone(self, stage: Stage) -> None:
-        run_alone(self.learn, stage, self.events.computing_alone() if stage.name == "batch" else nullcontext())
+        run_alone(self.learn, stage, self.events.in_a_group_of_one() if stage.name == "batch" else nullcontext())
 
     def _fit(self, stage: Stage, final: Body) -> None:
         world, progress = self.world, self.world.progress

@@ -16,10 +16,11 @@ import torch
 from fastai.learner import Learner
 from fastcore.imports import in_notebook
 
+from ..basics.devices import home_device
 from ..cluster.announcements import warn_once
-from ..cluster.devices import Placement, home_device, placement
 from ..cluster.environment import is_launched, job_rank
 from ..cluster.launchers import ignored_settings
+from ..cluster.placement import Placement, placement
 from ..comm.process_groups import active_world, process
 from ..data.global_batch import unwrapped
 

@@ -22,10 +22,11 @@ from fastcore.basics import noop
 from torch import Tensor
 from torch.nn.modules.batchnorm import _BatchNorm
 
+from ..basics.devices import home_device
 from ..basics.nests import tensors_in
 from ..basics.objects import replacing
 from ..basics.tensors import plain
-from ..cluster.devices import home_device, placement
+from ..cluster.placement import placement
 from ..cluster.progress import WaitClock
 from ..comm.world import World
 from ..data.global_batch import is_stream, unwrapped

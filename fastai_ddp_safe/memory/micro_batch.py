@@ -25,18 +25,21 @@ from ..basics.tensors import graph_leaves, of_type, plain
 from ..cluster.announcements import announce, warn_once
 from .micro_batch_checks import bodies, check, obstacle, side_exit
 from fastai_ddp_safe.memory.micro_batch_parts import (
-    Call,
+    BatchCall,
     CannotCut,
-    Layout,
-    cut,
+    OutputLayout,
+    Window,
+    collecting,
+    even_parts,
+    frozen,
     join,
     join_others,
+    noting,
     output_to_keep,
     refuse,
     shares,
 )
 from .second_run import Conditions, Draws, device_of
-from ..parallel.part_gradients import Window, collecting, frozen, noting
 from ..parallel.row_mixing import is_examining
 from ..parallel.slices import wholes
 from ..parallel.view import OPENED, is_opened
@@ -117,7 +120,7 @@ class PartRun(NamedTuple):
 class Forward:
     "The first run of a `call`. It holds each part's output until `joined` is called, and no activation."
 
-    def __init__(self, model: nn.Module, call: Call, layouts: list[Layout], size: Size):
+    def __init__(self, model: nn.Module, call: BatchCall, layouts: list[OutputLayout], size: Size):
         self.model, self.call, self.layouts, self.size = model, call, layouts, size
         self.conditions = Conditions(model, device_of(model, []))
         self.parts, self.outputs = list[PartRun](), list[Any]()
@@ -125,7 +128,7 @@ class Forward:
         self.idle = [p for p in model.parameters() if not p.requires_grad]
         self.trained = {id(p): p for p in model.parameters() if p.requires_grad}  # a graph may hide some
         while rest := call.rows[self.parts[-1].rows.stop if self.parts else 0 :]:
-            rows = cut(rest, size.rows)[0]
+            rows = even_parts(rest, size.rows)[0]
             size.fits(partial(self._run, rows), len(rows))
 
     def weight(self, rows: range, output: Any) -> float:
@@ -178,7 +181,7 @@ class Backward:
                 'With `micro_batch="auto"`, one step ran out of memory in its backward, and drew other dropout masks '
                 "there than in its forward. Pass the size that it settled on."
             )
-        for rows in cut(part.rows, self.size.rows):
+        for rows in even_parts(part.rows, self.size.rows):
             theirs = {i: self.first.layouts[i].narrow(grad, rows, part.rows) for i, grad in grads.items()}
             self._cover(part._replace(rows=rows, draws=None), theirs, dict(done))
 
@@ -232,7 +235,7 @@ class InParts(torch.autograd.Function):
             return None, None, None, *(t.grad if is_handed else None for t, is_handed in zip(ctx.targets, handed))
 
 # %% ../../nbs/api/memory/34_micro_batch.ipynb #5ac69f05
-def run_in_parts(model: nn.Module, call: Call, layouts: list[Layout], size: Size) -> Any:
+def run_in_parts(model: nn.Module, call: BatchCall, layouts: list[OutputLayout], size: Size) -> Any:
     "The output of `call`, of the model's own types, with a graph that runs the parts again."
     sources: dict[int, Tensor] = {}
 
@@ -259,7 +262,7 @@ class MicroBatches:
     def __init__(self, learn: Learner, asked: int | str, loss_weight: Callable | None):
         self.learn, self.loss_weight, self.bodies = learn, loss_weight, bodies(learn.model)
         self.sizes = {"training": Size(asked), "evaluation": Size(asked)}
-        self.verdicts: dict[tuple, list[Layout] | str] = {}  # the layouts of the outputs, or why there are none
+        self.verdicts: dict[tuple, list[OutputLayout] | str] = {}  # the layouts of the outputs, or why there are none
         self.busy, self.calls, self.was_cut = False, 0, False
 
     def forward(self, name: str, forward: Callable, /, *args: Any, **kwargs: Any) -> Any:
@@ -269,7 +272,7 @@ class MicroBatches:
         if opened and not is_innermost:
             return self._around_a_body(name, partial(forward, *args, **kwargs), None)
         given = wholes((args, kwargs)) if opened else (args, kwargs)  # it is not cut then, but may have to be refused
-        if not (call := Call(forward, given[0], given[1], self.learn, self.loss_weight)).rows:
+        if not (call := BatchCall(forward, given[0], given[1], self.learn, self.loss_weight)).rows:
             return forward(*args, **kwargs)
         size = self.sizes["training" if torch.is_grad_enabled() else "evaluation"]
         with replacing(self, "busy", True):
@@ -297,7 +300,7 @@ class MicroBatches:
             warn_once(f"`micro_batch` leaves the model whole{OPENED}")
         return output
 
-    def _verdict(self, name: str, call: Call, size: Size) -> list[Layout] | str:
+    def _verdict(self, name: str, call: BatchCall, size: Size) -> list[OutputLayout] | str:
         module, things = self.bodies[name], leaves((call.args, call.kwargs))
         form = [(t.ndim, t.shape[:1] == (len(call.rows),)) for t in things if isinstance(t, Tensor)]
         flags = [thing for thing in things if thing is None or isinstance(thing, bool)]

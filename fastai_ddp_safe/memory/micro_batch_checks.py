@@ -15,14 +15,15 @@ import torch
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
+from ..basics.hooks import outside_hooks
 from ..basics.nests import tensors_in
 from ..basics.objects import forward_of
-from ..basics.sandbox import Sandbox, outside_hooks
+from ..basics.sandbox import Sandbox
 from ..basics.tensors import Sliced
+from ..basics.user_code import is_per_rank
 from ..cluster.announcements import announce
 from ..comm.process_groups import active_world
-from ..comm.rank0 import is_per_rank
-from .micro_batch_parts import Call, Layout, refuse
+from .micro_batch_parts import BatchCall, OutputLayout, refuse
 from .second_run import device_of
 from ..parallel.row_mixing import Findings, examine, is_recurrent
 
@@ -71,19 +72,19 @@ def _refuse_moving_buffers(model: nn.Module, prefix: str, run: Callable[[], Any]
                 refuse(f"{_named(model, layer, prefix)} changes its buffer `{buffer}` in each call")
 
 
-def _examine(module: nn.Module, call: Call) -> Findings | None:
+def _examine(module: nn.Module, call: BatchCall) -> Findings | None:
     def run(rows: list[int]) -> list[Tensor]:
         return tensors_in(call.run(rows))
 
     return examine(module, run, len(call.rows), device_of(module, []), batchnorm=True)
 
 
-def _culprit(model: nn.Module, prefix: str, call: Call) -> str:
+def _culprit(model: nn.Module, prefix: str, call: BatchCall) -> str:
     "The first of the innermost layers that mix rows."
-    calls, rows = dict[str, tuple[nn.Module, Call]](), call.rows[:5]
+    calls, rows = dict[str, tuple[nn.Module, BatchCall]](), call.rows[:5]
 
     def note(name: str, layer: nn.Module, args: tuple, kwargs: dict, _: Any) -> None:
-        calls.setdefault(name, (layer, Call(layer, args, kwargs, call.learn, None)))
+        calls.setdefault(name, (layer, BatchCall(layer, args, kwargs, call.learn, None)))
 
     with Sandbox(device_of(model, []), model).run(), torch.no_grad(), ExitStack() as hooks:
         for name, layer in model.named_modules(prefix=prefix):
@@ -110,7 +111,7 @@ def side_exit(model: nn.Module) -> str:
     return _named(model, names[0]) if names else "the model"
 
 # %% ../../nbs/api/memory/32_micro_batch_checks.ipynb #452f4302
-def _findings(model: nn.Module, prefix: str, call: Call) -> Findings:
+def _findings(model: nn.Module, prefix: str, call: BatchCall) -> Findings:
     try:
         if (found := _examine(model, call)) is None:
             refuse("the model fails on five rows or fewer", "Each input must have the rows first.")
@@ -120,14 +121,14 @@ def _findings(model: nn.Module, prefix: str, call: Call) -> Findings:
             tensors = tensors_in(call.run(call.rows[:1]))
         announce("Two rows do not fit, so `micro_batch` cannot check that the model treats its rows apart.")
         return Findings(
-            False, {(i,): Layout(t.ndim, 0 if t.shape[:1] == (1,) else None) for i, t in enumerate(tensors)}
+            False, {(i,): OutputLayout(t.ndim, 0 if t.shape[:1] == (1,) else None) for i, t in enumerate(tensors)}
         )
     if found.mixes:
         refuse(f"{_culprit(model, prefix, call)} mixes the rows of a batch, or keeps something from all of them")
     return found
 
 
-def check(model: nn.Module, call: Call, prefix: str = "model") -> list[Layout]:
+def check(model: nn.Module, call: BatchCall, prefix: str = "model") -> list[OutputLayout]:
     "Refuse a `call` of two rows or more that would differ in parts. Gives the layout of each tensor in its output."
     with world.alone() if (world := active_world()) else nullcontext():
         found = _findings(model, prefix, call)
@@ -140,4 +141,4 @@ def check(model: nn.Module, call: Call, prefix: str = "model") -> list[Layout]:
         announce("With `micro_batch`, what a layer keeps in an attribute is of the last part. Return it instead.")
     for name in _hooked(model, prefix)[:1]:
         announce(f"With `micro_batch`, the hook on `{name}` sees parts of the batch. `recompute` keeps it whole.")
-    return [Layout(*axis) for axis in found.outputs.values()]
+    return [OutputLayout(*axis) for axis in found.outputs.values()]

@@ -15,7 +15,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..comm.randomness import random_state, set_random_state
+from ..basics.random_state import random_state, set_random_state
 
 # %% ../../nbs/api/memory/15_second_run.ipynb #4cb962f4
 def device_of(module: nn.Module, inputs: list[Tensor]) -> torch.device:

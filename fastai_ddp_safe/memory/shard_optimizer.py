@@ -23,13 +23,13 @@ from fastai_ddp_safe.basics.optimizers import (
     optimizer_layers,
     read_entries,
     settings_of,
-    why_indivisible,
     write_entries,
 )
 from ..basics.overrides import overriding
 from ..cluster.announcements import warn_once
 from ..comm.world import World
-from .shard_optimizer_state import Facade, Intent, Shards, answering
+from .shard_optimizer_state import Intent, OptimizerShards, WholeLookingOptimizer, answering
+from .shard_optimizer_steps import why_indivisible
 from ..parallel.replication import Replication
 
 # %% ../../nbs/api/memory/44_shard_optimizer.ipynb #1d1bb797
@@ -44,7 +44,7 @@ class ShardedOptimizer(Replication):
 
     def __init__(self, world: World, learn: Learner, ddp_options: dict[str, Any]):
         super().__init__(world, learn, ddp_options)
-        self.facade: Facade | None = None
+        self.facade: WholeLookingOptimizer | None = None
         self.undo = ExitStack()  # closes when the optimizer is whole again
 
     def start_fit(self, undo: ExitStack) -> None:
@@ -74,7 +74,7 @@ class ShardedOptimizer(Replication):
         if reason := why_indivisible(learn.opt):
             name = type(optimizer_layers(learn.opt)[-1]).__name__
             raise ValueError(f'`shard="optimizer"` cannot divide {name}: {reason}. Leave `shard` out, or use another.')
-        self.facade = Facade(shards := Shards(world, learn.opt))
+        self.facade = WholeLookingOptimizer(shards := OptimizerShards(world, learn.opt))
         self.facade.install(self.undo)
         self.undo.enter_context(answering(shards))
         self.undo.enter_context(overriding(learn, save=self._save, export=partial(export_without_optimizer, learn)))

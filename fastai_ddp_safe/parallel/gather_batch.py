@@ -8,8 +8,8 @@ __all__ = ['gather_batch']
 # %% ../../nbs/api/parallel/25_gather_batch.ipynb #8cef4db3
 from torch import Tensor
 
+from ..basics.checksums import digest
 from ..basics.nests import map_leaves, tensors_in
-from ..comm.messages import digest
 from .row_mixing import note_whole_batch
 from .slices import wholes
 from .transitions import Split, broadcast, gather

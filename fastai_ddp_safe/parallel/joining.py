@@ -17,11 +17,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..basics.checksums import checksums
+from ..basics.checksums import checksums, label_digest
 from ..basics.nests import leaves_by_path, like, map_nest, tensors_in
 from ..basics.rows import is_row_list
 from ..basics.tensors import plain
-from ..comm.messages import label_digest
 from ..data.collation import Seams
 from .slices import Share, SliceStore, new_slice
 from .transitions import Split

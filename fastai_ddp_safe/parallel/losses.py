@@ -17,15 +17,15 @@ from fastcore.basics import noop
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from ..basics.devices import call_placed
 from ..basics.nests import leaves_by_path, tensors_in
 from ..basics.objects import replacing
+from ..basics.user_code import is_known_loss, is_per_rank
 from ..cluster.default_group import default_group
-from ..cluster.devices import call_placed
-from ..comm.rank0 import is_known_loss, is_per_rank
 from ..comm.world import World
 from .joining import opaque_kind
 from .operators import class_mean
-from .split_calls import Rows, find_rows
+from .split_calls import CallRows, find_rows
 from .transitions import broadcast, whole_sum
 from .view import GlobalView, Mode
 
@@ -44,7 +44,7 @@ class _WholeClassMeans(TorchFunctionMode):
         return func(*args, **options)
 
 
-def _on_slices(view: GlobalView, rows: Rows, func: Any, args: tuple, kwargs: dict) -> Any:
+def _on_slices(view: GlobalView, rows: CallRows, func: Any, args: tuple, kwargs: dict) -> Any:
     world, (args, kwargs) = view.world, view.own_part((args, kwargs), rows.cuts)
     weight = view.weight(args[0]) if view.loss_weight else rows.counts[world.rank]
     for t in () if weight else tensors_in(args):

@@ -18,12 +18,11 @@ from fastai.learner import Learner
 from fasttransform import Pipeline
 from torch import Tensor
 
-from ..basics.checksums import checksums
+from ..basics.checksums import checksums, digest
+from ..basics.devices import place_learner
 from ..basics.nests import tensors_in
-from ..basics.objects import Part, all_tensors, learner_modules, named_tensors, slots
+from ..basics.objects import Member, all_tensors, learner_modules, named_tensors, slots
 from ..basics.tensors import of_type, plain
-from ..cluster.devices import place_learner
-from ..comm.messages import digest
 from ..comm.world import World
 from ..data.global_batch import unwrapped
 
@@ -77,7 +76,7 @@ def refuse_drift(world: World, learn: Learner) -> None:
         )
 
 # %% ../../nbs/api/parallel/60_replicas.ipynb #8212dfaf
-def _transform_slots(learn: Learner) -> Iterator[Part]:
+def _transform_slots(learn: Learner) -> Iterator[Member]:
     loaders = [dl for dl in map(unwrapped, learn.dls.loaders) if isinstance(dl, DataLoader)]
     stages = [[dl.after_item, dl.before_batch, dl.after_batch] for dl in loaders]
     return slots([[stage.fs for stage in three if isinstance(stage, Pipeline)] for three in stages])

@@ -18,14 +18,20 @@ import torch
 from fastai.learner import Learner
 from torch import Tensor, nn
 
+from ..basics.checksums import digest
+from ..basics.devices import place_learner
 from ..basics.objects import all_tensors, learner_modules, named_tensors, replacing
 from ..basics.tensors import Sharded
-from ..cluster.devices import place_learner
-from ..comm.messages import digest
 from ..comm.votes import CANCELS
 from ..comm.world import World
-from .averaging import NO_SPARSE, average
-from .reduction import Layout, Reducers, detach_from_buckets, walk_graph
+from fastai_ddp_safe.parallel.reduction import (
+    NO_SPARSE,
+    BucketOrder,
+    Reducers,
+    average,
+    detach_from_buckets,
+    walk_graph,
+)
 from .replicas import adopt_tensors, adopt_weights, refuse_drift, start_alike
 from .strategy import will_step
 
@@ -61,17 +67,17 @@ class Parameters:
                 hook.remove()
 
 # %% ../../nbs/api/parallel/80_replication.ipynb #750788dc
-def _layout(loss: Tensor, params: Parameters, unreduced: Collection[int]) -> tuple[Layout, list[Any], int]:
+def _bucket_order(loss: Tensor, params: Parameters, unreduced: Collection[int]) -> tuple[BucketOrder, list[Any], int]:
     "The parameters that `loss` reaches, their nodes, and a digest of its graph: 0 if the fast path cannot serve."
     if (graph := walk_graph(loss)) is None:
         return (), [], 0
     numbers = {node: i for node in graph[0] if (i := params.numbers.get(id(node.variable))) is not None}
-    layout = tuple(numbers.values())
-    tensors = list(map(params.tensors.__getitem__, layout))
+    order = tuple(numbers.values())
+    tensors = list(map(params.tensors.__getitem__, order))
     kinds = set(map(type, tensors))
     ownable = all(issubclass(kind, nn.Parameter) for kind in kinds) and all(map(attrgetter("requires_grad"), tensors))
-    fits = layout and ownable and (not unreduced or set(unreduced) <= set(layout))
-    return layout, list(numbers), digest(hash(layout), crc32(" ".join(graph[1]).encode())) if fits else 0
+    fits = order and ownable and (not unreduced or set(unreduced) <= set(order))
+    return order, list(numbers), digest(hash(order), crc32(" ".join(graph[1]).encode())) if fits else 0
 
 # %% ../../nbs/api/parallel/80_replication.ipynb #66b9f78b
 class Replication:
@@ -104,17 +110,17 @@ class Replication:
         "Vote, `run` the backward, and reduce unless more batches are to accumulate."
         world, loss, stepping = self.world, self.learn.loss_grad, will_step(self.learn)
         may_overlap = stepping and world.group and self.can_overlap
-        layout, nodes, graph = _layout(loss, self.params, self.unreduced) if may_overlap else ((), [], 0)
-        is_stale = bool(graph) and not self.reducers.would_hook(layout, nodes)
+        order, nodes, graph = _bucket_order(loss, self.params, self.unreduced) if may_overlap else ((), [], 0)
+        is_stale = bool(graph) and not self.reducers.would_hook(order, nodes)
         ballot = graph, stepping, loss.requires_grad, is_stale
         graphs, steps, has_graph, stale = world.vote("starting the backward", *ballot)
-        if any(stale) and any(self.reducers.by_layout.values()):
+        if any(stale) and any(self.reducers.by_order.values()):
             self.reducers.renew()
             return self.backward(run)
         overlaps = graph and len(set(graphs)) == 1 and not any(stale)  # still stale if changed after the forward
-        reducer = self.reducers.get(layout, self.params.tensors) if overlaps else None
+        reducer = self.reducers.get(order, self.params.tensors) if overlaps else None
         self.reduced = False
-        with self._overlapped(reducer, loss, layout) if reducer else nullcontext():
+        with self._overlapped(reducer, loss, order) if reducer else nullcontext():
             if loss.requires_grad or not any(has_graph):
                 run()
         if reducer:
@@ -123,7 +129,7 @@ class Replication:
             self.reduce()
 
     @contextmanager
-    def _overlapped(self, reducer: nn.Module, loss: Tensor, layout: Layout) -> Iterator[None]:
+    def _overlapped(self, reducer: nn.Module, loss: Tensor, order: BucketOrder) -> Iterator[None]:
         "Around a backward that `reducer` averages. What a cancel leaves half done is for a later reduction."
         try:
             with self.world.agreement(), replacing(self, "overlapping", True):
@@ -136,7 +142,7 @@ class Replication:
             self.reducers.renew()
             raise
         finally:
-            detach_from_buckets(map(self.params.tensors.__getitem__, layout))
+            detach_from_buckets(map(self.params.tensors.__getitem__, order))
 
     def reduce(self) -> None:
         "The first reduction of a step also takes gradients that were set by hand."
@@ -196,7 +202,7 @@ class Replication:
         params = named_tensors(learner_modules(self.learn, callbacks=True))
         unreduced = {name for name, p in params.items() if self.params.numbers.get(id(p)) in self.unreduced}
         grads = {name: p.grad for name, p in params.items() if p.grad is not None and not isinstance(p, Sharded)}
-        reducers = self.reducers.built, list(self.reducers.by_layout)
+        reducers = self.reducers.built, list(self.reducers.by_order)
         return dict(grads=grads, unreduced=sorted(unreduced), reducers=reducers)
 
     def load_state_dict(self, state: dict[str, Any]) -> None:

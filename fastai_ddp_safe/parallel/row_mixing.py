@@ -23,11 +23,11 @@ from torch.nn.modules.batchnorm import _BatchNorm
 from torch.overrides import TorchFunctionMode
 
 from ..basics.nests import tensors_in
-from ..basics.objects import Part, is_third_party, is_value, replacing, walk
+from ..basics.objects import Member, is_third_party, is_value, replacing, walk
 from ..basics.overrides import overriding
 from ..basics.sandbox import Sandbox, is_torchs, storage_of, try_value
 from ..basics.tensors import Sharded, Sliced, plain
-from ..comm.rank0 import is_per_rank
+from ..basics.user_code import is_per_rank
 from ..comm.votes import is_agreed
 
 # %% ../../nbs/api/parallel/20_row_mixing.ipynb #5fb2b2ff
@@ -135,7 +135,7 @@ def is_recurrent(layer: nn.Module) -> bool:
     return callable(getattr(type(layer), "reset", None))
 
 
-def values_in(box: list, attribute: bool = False) -> Iterator[Part]:
+def values_in(box: list, attribute: bool = False) -> Iterator[Member]:
     "The tensors, arrays and numbers in `box`, outside any module. An `attribute` may also hold a logger's client."
     parts = walk(box, 8, skip=lambda obj: isinstance(obj, nn.Module) or (attribute and is_third_party(obj)))
     return (part for part in parts if is_value(part.value) and not isinstance(part.value, nn.Parameter))

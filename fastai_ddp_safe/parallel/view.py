@@ -30,7 +30,7 @@ from ..comm.process_groups import active_world
 from ..comm.randomness import own_streams, own_torch_streams
 from ..comm.world import World
 from .joining import Joiner, has_axes
-from .operators import CASTS, FROM_THE_MASK, Call, Rule, is_in_place, rule_for
+from .operators import CASTS, FROM_THE_MASK, Operation, Rule, is_in_place, rule_for
 from .slices import Share, Slice, new_slice, store_of, wholes
 from .transitions import Split, broadcast, cut, whole_mean
 
@@ -250,7 +250,7 @@ def _has_rows(rule: Rule, place: int | str) -> bool:
     return rule.with_rows is None or (isinstance(place, int) and place < rule.with_rows)
 
 
-def _plan(name: str, args: tuple, kwargs: dict) -> tuple[Call, Rule, list[Share]] | None:
+def _plan(name: str, args: tuple, kwargs: dict) -> tuple[Operation, Rule, list[Share]] | None:
     given: list[tuple[Any, Any]] = [
         (place, t) for place, arg in (*enumerate(args), *kwargs.items()) for t in tensors_in(arg)
     ]
@@ -259,14 +259,14 @@ def _plan(name: str, args: tuple, kwargs: dict) -> tuple[Call, Rule, list[Share]
     if any(isinstance(t, Slice) and not _is_lazy(t) for _, t in given):  # its shape may have been changed in place
         return _plan(name, *map_leaves(lambda t: t if _is_lazy(t) else wholes(t), (args, kwargs), Slice))
     first = lazy[0]._share
-    call = Call(name, args, kwargs, first.split, first.own.ndim, bool(args) and args[0] is lazy[0])
+    call = Operation(name, args, kwargs, first.split, first.own.ndim, bool(args) and args[0] is lazy[0])
     rule = None if first.own.is_complex() else rule_for(call)
     if rule and all(_lines_up(t, rule, call.split, _has_rows(rule, place)) for place, t in given):
         return call, rule, [t._share for t in lazy]
     return None
 
 # %% ../../nbs/api/parallel/18_view.ipynb #c613814b
-def _own_arguments(call: Call, rule: Rule) -> tuple[list, dict]:
+def _own_arguments(call: Operation, rule: Rule) -> tuple[list, dict]:
     def own(path: tuple, t: Any) -> Any:
         if not isinstance(t, Tensor):
             return t
@@ -280,7 +280,7 @@ def _own_arguments(call: Call, rule: Rule) -> tuple[list, dict]:
     return map_nest(own, (call.args, call.kwargs))
 
 
-def _changes_nothing(call: Call, func: Callable, own: Tensor) -> bool:
+def _changes_nothing(call: Operation, func: Callable, own: Tensor) -> bool:
     if call.name not in CASTS or "memory_format" in call.kwargs or tensors_in(call.args[1:]):
         return False
     nothing = torch.empty(0, dtype=own.dtype, device=own.device)
@@ -292,7 +292,7 @@ def _replay(func: Callable, args: tuple, kwargs: dict, result: int, with_grad: b
         return tensors_in(func(whole, *args, **kwargs))[result]
 
 
-def _as_slices(view: GlobalView, func: Callable, call: Call, rule: Rule, shares: list[Share], own: Any) -> Any:
+def _as_slices(view: GlobalView, func: Callable, call: Operation, rule: Rule, shares: list[Share], own: Any) -> Any:
     "The slices of which `own` holds this rank's rows."
     first, results = shares[0], count()
 

@@ -119,7 +119,7 @@ def advice():
     "What is said of GPUs of two models on two machines, and the memory of a CPU rank where there is no /proc."
 
     def advise():
-        from fastai_ddp_safe.cluster.devices import placement, warn_of_mixed_gpus
+        from fastai_ddp_safe.cluster.placement import placement, warn_of_mixed_gpus
         from fastai_ddp_safe.diagnostics.report import RankSpeed, diagnose
         from fastai_ddp_safe.loop.timer import peak_memory
 
