@@ -28,7 +28,7 @@ from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
 from torch.distributed.elastic.rendezvous import RendezvousError
 from torch.distributed.launcher.api import elastic_launch
 
-from .cluster.terminal import say, wants_all_frames
+from .cluster.terminal import OUTPUT, say, wants_all_frames
 from .cluster.watchdog import GRACE
 from .launch.jobs import hash_seed, process_count, reserved_port
 
@@ -45,6 +45,8 @@ class _Logs(LogsSpecs):
         return str(self.folder or os.devnull)
 
     def reify(self, envs: dict[int, dict[str, str]]) -> LogsDest:
+        if (attempt := next(iter(envs.values())).get("TORCHELASTIC_RESTART_COUNT", "0")) != "0":
+            say(f"a rank has failed, so all start again (restart {attempt}).")
         logs = LogsDest(error_files=dict.fromkeys(envs, ""))
         for i, env in envs.items():
             hidden = self.quiet and env["RANK"] != "0"
@@ -126,8 +128,8 @@ def run(options: argparse.Namespace, port: int, arguments: Sequence[str]) -> int
         os.environ.setdefault("OMP_NUM_THREADS", "1")  # as torchrun would, with a banner
     os.environ["PYTHONHASHSEED"] = hash_seed(os.environ)
     config, program, words = torchrun.config_from_args(_torchrun_arguments(options, port, arguments))
-    if options.log_dir or options.quiet:
-        config.logs_specs, config.log_line_prefix_template = _Logs(options.log_dir, options.quiet), "[rank ${rank}] "
+    os.environ[OUTPUT] = ("quiet " if options.quiet else "") + ("logged" if options.log_dir else "")
+    config.logs_specs, config.log_line_prefix_template = _Logs(options.log_dir, options.quiet), "[rank ${rank}] "
     ranks, config.signals_to_handle = _Ranks(), "SIGHUP,SIGQUIT"
     for number in (signal.SIGUSR1, signal.SIGTERM, signal.SIGINT):
         signal.signal(number, ranks.checkpoint_and_stop)
@@ -139,8 +141,10 @@ def run(options: argparse.Namespace, port: int, arguments: Sequence[str]) -> int
         elastic_launch(config, program)(*words)
     except ChildFailedError as error:
         rank, failure = error.get_first_failure()
-        if failure.exitcode < 0 and failure.exitcode != -signal.SIGINT:
-            say(f"rank {rank} was killed by {failure.signal_name()}.")
+        if failure.exitcode not in (-signal.SIGINT, _SAVED):
+            how = f"was killed by {failure.signal_name()}"
+            how = how if failure.exitcode < 0 else f"exited with code {failure.exitcode}"
+            say(f"rank {rank} {how}." + (" `--no-quiet` shows what it printed." if options.quiet and rank else ""))
         return _shell_code(failure.exitcode)
     except SignalException as error:
         return error.code if isinstance(error, _Stopped) else 128 + error.sigval

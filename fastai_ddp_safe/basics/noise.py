@@ -62,6 +62,12 @@ def without_noise() -> Iterator[None]:
         yield
 
 
+def _restore_precision(backend: Any, precision: str) -> None:
+    backend.fp32_precision = "none"  # if that gives the same, the value was inherited, and is so again
+    if backend.fp32_precision != precision:
+        backend.fp32_precision = precision
+
+
 @contextmanager
 def without_tf32() -> Iterator[None]:
     "TF32 rounds to three digits, differently for each batch size. torch's old and new switches must agree."
@@ -69,7 +75,7 @@ def without_tf32() -> Iterator[None]:
     backends = torch.backends.cuda.matmul, torch.backends.mkldnn.matmul, cudnn.conv, cudnn.rnn  # type: ignore[attr-defined]
     with ExitStack() as undo:
         for backend in backends:
-            undo.callback(setattr, backend, "fp32_precision", backend.fp32_precision)
+            undo.callback(_restore_precision, backend, backend.fp32_precision)
         with suppress(RuntimeError):  # the script has used the new ones, and the old can no longer be read
             undo.enter_context(replacing(cudnn, "allow_tf32", False))
         with suppress(RuntimeError):

@@ -261,7 +261,7 @@ def read(file: Any, **options: Any) -> Any:
     elif world.all_are(doing := f"loading {path.name}"):
         return torch.load(io.BytesIO(run_on_rank0(world, doing, path.read_bytes)), **options)
     _forget_missing(path)
-    if job_rank() and not path.exists():
+    if job_rank() and not any(path.parent.glob("*")):
         raise FileNotFoundError(
             f"Rank {job_rank()} finds no {path}. Only rank 0 writes files. {ONE_FOLDER} On machines with no shared "
             "disk, load inside the context."

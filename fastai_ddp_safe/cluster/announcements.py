@@ -13,22 +13,14 @@ from typing import Any
 
 from fastprogress import fastprogress
 
-from ..basics.objects import is_library_module
 from .environment import job_rank
+from .terminal import users_line
 
 # %% ../../nbs/api/cluster/15_announcements.ipynb #87a41688
 class InexactWarning(UserWarning):
     "The result may differ from that of one process. The message names the cause and the fix."
 
 # %% ../../nbs/api/cluster/15_announcements.ipynb #d212a784
-def _users_line() -> tuple[str, int]:
-    "The file and the line from which the script has come here."
-    for frame, _ in traceback.walk_stack(sys._getframe()):
-        if not is_library_module(frame.f_globals.get("__name__")):
-            break
-    return frame.f_code.co_filename, frame.f_lineno
-
-
 def _show(text: str, category: type[Warning]) -> None:
     def on_a_new_line(*args: Any) -> None:
         if fastprogress.printing() and not fastprogress.IN_NOTEBOOK:
@@ -36,9 +28,10 @@ def _show(text: str, category: type[Warning]) -> None:
             print(file=sys.stderr)
         show(*args)
 
+    place = users_line(traceback.extract_stack())
     show, warnings.showwarning = warnings.showwarning, on_a_new_line  # type: ignore[assignment]
     try:
-        warnings.warn_explicit(f"fastai_ddp_safe: {text}", category, *_users_line(), module=__name__)
+        warnings.warn_explicit(f"fastai_ddp_safe: {text}", category, *place, module=__name__)
     finally:
         warnings.showwarning = show
 

@@ -8,7 +8,6 @@ __all__ = ['process', 'on_entry', 'active_world', 'use_device', 'default_backend
 # %% ../../nbs/api/comm/70_process_groups.ipynb #79824c26
 import atexit
 import os
-import sys
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
@@ -22,7 +21,7 @@ import torch.distributed as dist
 from ..cluster.debugging import rank_breakpoints
 from ..cluster.default_group import new_group_of_one
 from ..cluster.environment import is_launched, job_rank, job_size, join_job
-from ..cluster.exits import note_exit
+from ..cluster.exits import ends_well, note_exit
 from ..cluster.placement import Placement, placement, refuse_shared_gpus, warn_of_mixed_gpus
 from ..cluster.rendezvous import meet
 from ..cluster.signals import deferred_signals
@@ -197,17 +196,9 @@ def _destroy(groups: list[Any], device: torch.device) -> None:
 # %% ../../nbs/api/comm/70_process_groups.ipynb #7f6dc5b4
 def _destroy_at_exit() -> None:
     world = process.world
-    if (
-        world
-        and world.control is not None
-        and process.default_group is dist.group.WORLD
-        and not hasattr(sys, "last_value")
-    ):
-        ours = (
-            [process.default_group]
-            if process.made_default_group
-            else [*process.groups.values(), world.own_group, world.control]
-        )
+    if world and world.control is not None and process.default_group is dist.group.WORLD and ends_well():
+        ours = [*process.groups.values(), world.own_group, world.control]
+        ours = [process.default_group] if process.made_default_group else ours
         thread = threading.Thread(target=_destroy, args=(ours, world.device), daemon=True)
         with suppress(RuntimeError):  # Python 3.12.0 to 3.12.2 start no thread at exit
             thread.start()

@@ -47,7 +47,7 @@ from ..checkpoint.loading import load_checkpoint
 from ..checkpoint.numbering import LEARNER_NUMBERS
 from ..cluster.environment import as_rank_zero, is_unjoined_task, job_rank, job_size, launched_size
 from ..cluster.exits import note_exit
-from ..cluster.terminal import unhide_output
+from ..cluster.terminal import OUTPUT, unhide_output
 from ..comm.process_groups import active_world
 from ..data.global_batch import at_global_batch_size, counting_all_ranks, mark_global
 from .fresh_draws import drawing_apart
@@ -157,15 +157,20 @@ def _quit(original: Callable, quitter: Any, code: Any = None) -> None:
     original(quitter, code)
 
 # %% ../../nbs/api/loop/50_patches.ipynb #6f35ff63
-def _prompt(original: Callable, *args: Any, **kwargs: Any) -> Any:
+def _input(original: Callable, prompt: Any = "") -> str:
     unhide_output()
-    return original(*args, **kwargs)
+    return original(f"{prompt}\n" if "logged" in os.environ.get(OUTPUT, "") else prompt)  # logs pass whole lines on
+
+
+def _new_debugger(original: Callable, *args: Any, **options: Any) -> None:
+    if options.get("stdout") is None:
+        unhide_output()
+    original(*args, **options)
 
 
 if launched_size() > 1:
-    _around(builtins, "input")(_prompt)
-    _around(pdb.Pdb, "__init__")(_prompt)
-
+    _around(builtins, "input")(_input)
+    _around(pdb.Pdb, "__init__")(_new_debugger)
 
 fastprogress.NO_BAR |= not (os.isatty(1) or fastprogress.IN_NOTEBOOK or "PYCHARM_HOSTED" in os.environ)
 

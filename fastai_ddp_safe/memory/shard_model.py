@@ -180,6 +180,7 @@ class ShardedLearner:
     def let_go(self) -> None:
         self.steps.undo.close()
         self.gathering.undo.close()
+        self.exchange.addressed.clear()
         self.layout = []
 
 # %% ../../nbs/api/memory/58_shard_model.ipynb #3c709f8e

@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, NamedTuple
-from weakref import WeakKeyDictionary, WeakValueDictionary, ref
+from weakref import WeakKeyDictionary, WeakValueDictionary
 
 import torch
 from torch import Tensor
@@ -48,7 +48,6 @@ class LocalShard:
     owner: object  # the strategy that will make it whole again
     grad: "LocalShard | None" = None
     is_whole: bool = False  # it has done so
-    addressed: ref | None = None  # a whole copy, whose address was asked for
 
     @property
     def room(self) -> int:
@@ -95,6 +94,7 @@ class ShardExchange:
         self.world, self.count = world, 0
         self.known: WeakValueDictionary[int, LocalShard] = WeakValueDictionary()  # by a number that all ranks share
         self.stepping = False  # all ranks are in the optimizer, whose tensors are sharded too
+        self.addressed: dict[LocalShard, Tensor] = {}  # the whole copies whose address was asked for
         self.request: _Request | None = None
         self.loaders: dict[int, Callable[[Any], None]] = {}
         world.on_request[SHARDS] = self._answer
@@ -108,6 +108,7 @@ class ShardExchange:
 
     def together(self, doing: str) -> None:
         "Before making any, since a rank that failed may have made fewer than the others."
+        self.addressed.clear()
         self.count = int(max(self.world.vote(doing, self.count)[0]))
 
     def find(self, numbers: Sequence[int]) -> list[LocalShard]:

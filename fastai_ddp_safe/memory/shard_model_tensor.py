@@ -11,7 +11,7 @@ from collections.abc import Callable
 from copy import deepcopy
 from functools import cache
 from typing import Any
-from weakref import WeakValueDictionary, ref
+from weakref import WeakValueDictionary
 
 import torch
 from torch import Tensor, nn
@@ -55,7 +55,7 @@ class Shard(Sharded):
         )
 
     def data_ptr(self) -> int:
-        "The address of a whole copy, which lasts as long as this tensor. C code would read past the rows."
+        "The address of a whole copy, which lasts until the optimizer is next called. C code would read past the rows."
         if isinstance(self, nn.Parameter) and not self.is_cpu and not self.rows.exchange.stepping:
             return super().data_ptr()  # cuDNN's recurrent layers compare addresses
         if isinstance(self, nn.Parameter) or self.rows.exchange.stepping:
@@ -63,8 +63,7 @@ class Shard(Sharded):
                 'With `shard="model"`, the memory of a parameter holds some rows only. Pass `p.detach()` to read it. '
                 'For code that writes to that memory, use `shard="optimizer"`.'
             )
-        vars(self)["addressed"] = whole = _copy_of(self.rows)
-        self.rows.addressed = ref(whole)
+        whole = self.rows.exchange.addressed[self.rows] = _copy_of(self.rows)
         return whole.data_ptr()
 
     def __reduce_ex__(self, protocol: Any) -> Any:
@@ -104,7 +103,7 @@ def _gathered(rows: LocalShard) -> Tensor:
 
 def _copy_of(rows: LocalShard) -> Tensor:
     "The whole tensor. If its address has been given out, it is there, so that tied weights are seen to be one."
-    whole, addressed = _gathered(rows), rows.addressed() if rows.addressed else None
+    whole, addressed = _gathered(rows), rows.exchange.addressed.get(rows)
     return whole if addressed is None else addressed.copy_(whole)
 
 
@@ -115,7 +114,6 @@ def become_sharded(p: Any, rows: LocalShard) -> None:
 
 def become_whole(t: Any, whole: Tensor) -> None:
     del t.rows, handles[id(t)]
-    vars(t).pop("addressed", None)
     t.__class__ = nn.Parameter if isinstance(t, nn.Parameter) else Tensor
     t.data = whole
 
@@ -359,6 +357,8 @@ def _on_rows(func: Callable, args: tuple, kwargs: dict, shards: list[Shard]) -> 
 # %% ../../nbs/api/memory/52_shard_model_tensor.ipynb #50abaf6a
 def _dispatch(func: Callable, args: tuple, kwargs: dict) -> Any:
     name = func.__name__
+    if name == "untyped_storage" and type(args[0]) is Shard and args[0].rows in args[0].rows.exchange.addressed:
+        return args[0].rows.exchange.addressed[args[0].rows].untyped_storage()
     if name in _OF_THE_ROWS or (name == "__get__" and func not in _TRANSPOSES):
         with torch._C.DisableTorchFunctionSubclass():
             return func(*args, **kwargs)

@@ -205,7 +205,7 @@ def run_oracle(fn, size=2, folder=None, limit=240):
 
 
 def assert_close(actual, expected, tol, where="result"):
-    "Nested values agree within `tol`, relative to the expected value where that exceeds 1. Zero asks for equality."
+    "Nested values agree within `tol`, relative to the expected value where that exceeds 1. NaN equals nothing."
     if isinstance(expected, dict):
         assert actual.keys() == expected.keys(), f"{where}: keys {list(actual)} != {list(expected)}"
         for key in expected:
@@ -214,7 +214,7 @@ def assert_close(actual, expected, tol, where="result"):
         actual, expected = (torch.as_tensor(x, dtype=torch.float64).cpu().as_subclass(torch.Tensor).detach()
                             for x in (actual, expected))
         assert actual.shape == expected.shape, f"{where}: shape {actual.shape} != {expected.shape}"
-        same = (actual == expected) | (actual.isnan() & expected.isnan())
+        same = actual == expected
         gap = ((actual - expected).abs() / expected.abs().clamp(min=1))[~same]
         assert (gap <= tol).all(), f"{where}: differs by {gap.max():.3g}, more than {tol}"
     elif hasattr(expected, "__len__") and not isinstance(expected, (str, bytes, set)):
