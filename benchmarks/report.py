@@ -1,16 +1,13 @@
-"""Tables and the plot, from the JSON that the benchmarks write. The manual renders its figures with these.
+"""Tables, from the JSON that the benchmarks write. The manual renders its figures with these.
 
 `python benchmarks/report.py [FOLDER]` prints them again.
 """
 
-import io
 import json
 import sys
 from dataclasses import dataclass
 from pathlib import Path
 from statistics import mean, median
-
-from matplotlib.figure import Figure
 
 RESULTS = Path(__file__).resolve().parent / "results"
 MIB = 2**20
@@ -154,35 +151,6 @@ def workloads_table(results):
              n["warmup"], n["steps"], n["turn"], n["valid_batches"]] for model, n in results["lengths"].items()]
     return table(["Model", "Parameters", "BatchNorm layers", "Warm-up steps", "Timed steps", "Steps in a turn",
                   "Validation batches per rank"], rows)
-
-
-def plot_ratios(results):
-    "Every round's ratio as a dot, and their median as a bar."
-    models = list(results["models"])
-    shown = [m for m in MEASURES if any(m.rounds(results, model) for model in models)]
-    figure = Figure(figsize=(9, 1.2 + 0.62 * len(shown)), layout="constrained")
-    axes = figure.subplots()
-    axes.axvline(1, color="0.8", zorder=0)
-    for row, measure in enumerate(shown):
-        for i, model in enumerate(models):
-            if rounds := measure.rounds(results, model):
-                y = row + 0.2 * (i - (len(models) - 1) / 2)
-                axes.plot(rounds, [y] * len(rounds), ".", color=f"C{i}", alpha=0.45)
-                axes.plot(median(rounds), y, "|", color=f"C{i}", markersize=9, markeredgewidth=2.5)
-        axes.axhline(row + 0.5, color="0.92", linewidth=0.8, zorder=0)
-    for i, model in enumerate(models):
-        axes.plot([], [], "o", color=f"C{i}", label=NAMES[model])
-    labels = [m.label.replace("`", "") + " (lower is better)" * (m.group == "memory") for m in shown]
-    axes.set_yticks(range(len(shown)), labels, fontsize=9)
-    axes.set(xlabel="Ratio (dots: rounds; bars: medians)", ylim=(max(len(shown), 1) - 0.5, -0.5))
-    figure.legend(loc="outside upper right", ncols=len(models), frameon=False)
-    return figure
-
-
-def png(figure):
-    image = io.BytesIO()
-    figure.savefig(image, format="png", dpi=110)
-    return image.getvalue()
 
 
 def speed_report(results):

@@ -38,6 +38,7 @@ def move_tensors(obj: Any, device: torch.device) -> bool:
 
 # %% ../../nbs/api/basics/55_devices.ipynb #6cefe223
 def place_loader(dl: Any, device: torch.device) -> None:
+    "Have a fastai loader make its batches on `device`."
     if isinstance(dl, DataLoader):
         dl.to(device)
         move_tensors(dl.after_batch, device)
@@ -46,6 +47,7 @@ def place_loader(dl: Any, device: torch.device) -> None:
 
 # %% ../../nbs/api/basics/55_devices.ipynb #23ef5061
 def place_learner(learn: Learner, device: torch.device) -> None:
+    "Move the model, the loss, the optimizer's state and the loaders to `device`."
     learn.model.to(device)
     move_tensors(learn.loss_func, device)
     if learn.opt is not None:

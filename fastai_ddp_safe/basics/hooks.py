@@ -17,6 +17,7 @@ from .objects import walk
 
 # %% ../../nbs/api/basics/74_hooks.ipynb #7e91e47b
 def layers_of(roots: Iterable[Any]) -> list[nn.Module]:
+    "Each module in those of `roots` that are modules, once."
     return list(nn.ModuleList(root for root in roots if isinstance(root, nn.Module)).modules())[1:]
 
 
@@ -42,7 +43,7 @@ def outside_hooks(*modules: Any) -> list[tuple[dict, int]]:
 
 
 def _computes_a_weight(hook: Any) -> bool:
-    "As torch's weight normalisation and pruning do."
+    "Whether `hook` is torch's own, for weight normalisation or pruning."
     return any(kind.__module__.startswith("torch.nn.utils") for kind in type(hook).__mro__)
 
 
@@ -56,6 +57,7 @@ def is_module(obj: Any) -> bool:
 # %% ../../nbs/api/basics/74_hooks.ipynb #8370c1d3
 @contextmanager
 def without_hooks(*modules: Any) -> Iterator[None]:
+    "Inside, the user's hooks on `modules` do nothing."
     silenced = [(table, key, table[key]) for table, key in outside_hooks(*modules)]
     tables = [p._backward_hooks for layer in layers_of(modules) for p in layer.parameters(recurse=False)]
     silenced += [(table, key, hook) for table in filter(None, tables) for key, hook in table.items()]

@@ -58,6 +58,7 @@ class _NoNoise(TorchDispatchMode):
 # %% ../../nbs/api/basics/72_noise.ipynb #86e65365
 @contextmanager
 def without_noise() -> Iterator[None]:
+    "Inside, every random draw of torch's is a constant."
     with torch.compiler.set_stance("force_eager"), _NoNoise():
         yield
 

@@ -41,6 +41,7 @@ def _traits(kind: type) -> tuple[bool, bool]:
 
 
 def is_opaque(obj: Any) -> bool:
+    "Whether `obj` is of a kind that `walk` does not enter, such as a class or a dataset."
     return _traits(obj.__class__)[0]
 
 
@@ -176,6 +177,7 @@ def named_tensors(modules: Mapping[str, nn.Module], buffers: bool = False) -> di
 
 
 def all_tensors(modules: Mapping[str, nn.Module]) -> dict[str, Tensor]:
+    "The parameters and the buffers of `modules`, by name."
     return named_tensors(modules) | named_tensors(modules, buffers=True)
 
 # %% ../../nbs/api/basics/40_objects.ipynb #eed1d06a

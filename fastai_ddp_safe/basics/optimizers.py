@@ -49,6 +49,7 @@ def read_entries(opt: Any) -> list[Entry]:
 
 
 def write_entries(opt: Any, entries: list[Entry]) -> None:
+    "Give `opt` these entries, in the order of `read_entries`."
     for layer, items in zip(optimizer_layers(opt), zip(*entries)):
         table = dict(zip(parameters_of(opt), items))
         if isinstance(layer, Lookahead):
@@ -68,6 +69,7 @@ def settings_of(entry: Entry) -> Entry:
 
 
 def has_steps(entry: Entry) -> bool:
+    "Whether a step has left anything in `entry`."
     return any(
         item is not None and (kept is None or len(item) > len(kept)) for item, kept in zip(entry, settings_of(entry))
     )

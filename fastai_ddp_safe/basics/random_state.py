@@ -26,6 +26,7 @@ def _numpy_state() -> tuple:
 
 
 def random_state(device: torch.device) -> dict[str, Any]:
+    "The state of Python's, NumPy's and torch's streams, and of `device`'s, as plain values."
     state = dict(python=random.getstate(), numpy=_numpy_state(), torch=torch.get_rng_state().numpy().tobytes())
     if device.type == "cuda":
         state["cuda"] = torch.cuda.get_rng_state(device).numpy().tobytes()
@@ -47,6 +48,7 @@ def set_random_state(state: dict[str, Any], device: torch.device) -> None:
 # %% ../../nbs/api/basics/50_random_state.ipynb #df7c25a7
 @contextmanager
 def kept_random_state(device: torch.device) -> Iterator[None]:
+    "Afterwards the random streams are where they were."
     state = random_state(device)
     try:
         yield
@@ -64,6 +66,7 @@ def seed_numpy(seed: int) -> None:
 
 
 def seed_streams(seed: int, device: torch.device) -> None:
+    "Seed Python, NumPy, torch and `device`."
     random.seed(seed)
     seed_numpy(seed % 2**32)
     torch.default_generator.manual_seed(seed)
@@ -72,6 +75,7 @@ def seed_streams(seed: int, device: torch.device) -> None:
 
 # %% ../../nbs/api/basics/50_random_state.ipynb #431eaceb
 def streams_digest(device: torch.device) -> int:
+    "A number that is the same on two ranks if their random streams are."
     state = random_state(device)
     checksums = map(crc32, (state["numpy"][1], state["torch"], state.get("cuda", b"")))
     return hash((state["python"][1], state["numpy"][2], *checksums)) % 2**48

@@ -59,6 +59,7 @@ def lengths(value: Any) -> list[int]:
 
 # %% ../../nbs/api/basics/30_rows.ipynb #f5b46051
 def count_rows(batch: Any, asked: int | None = None) -> int:
+    "How many rows `batch` has, if it was made of `asked` items."
     parts = [found for found in map(lengths, batch if isinstance(batch, (list, tuple, L)) else [batch]) if found]
     if asked and any(asked in found for found in parts):
         return asked

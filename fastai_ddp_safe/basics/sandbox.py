@@ -67,6 +67,7 @@ def _is_apart(obj: Any) -> bool:
 
 
 def is_torchs(layer: nn.Module) -> bool:
+    "Whether the class of `layer` is one of torch's own."
     return type(layer).__module__.startswith("torch.")
 
 
@@ -87,6 +88,7 @@ def _reach(roots: Iterable[Any]) -> list[Any]:
 
 # %% ../../nbs/api/basics/80_sandbox.ipynb #11322f97
 def refill(container: Any, items: Any) -> None:
+    "Make `container` hold `items` again, in place."
     if isinstance(container, dict) and items:
         if list(container) != list(items):
             container.clear()

@@ -39,6 +39,7 @@ def of_type(t: Tensor, model: Tensor) -> Tensor:
 
 # %% ../../nbs/api/basics/10_tensors.ipynb #1a045811
 def has_bits(t: Tensor) -> bool:
+    "Whether any bit of `t` is set, as in a negative zero."
     return t.numel() > 0 and bool(plain(t).resolve_conj().resolve_neg().reshape(-1).view(torch.uint8).max())
 
 # %% ../../nbs/api/basics/10_tensors.ipynb #2cdf6d9c

@@ -41,10 +41,12 @@ def fastai_bases(cb: Callback) -> frozenset[str]:
 
 # %% ../../nbs/api/basics/60_user_code.ipynb #cc4dd732
 def is_marked(cb: Callback) -> bool:
+    "Whether `cb` was given to `rank0_only`."
     return "_rank0_only" in vars(cb) or hasattr(type(cb), "_rank0_only")
 
 
 def is_rank0_only(cb: Callback) -> bool:
+    "Whether `cb` runs on rank 0 alone in the context."
     return is_marked(cb) or not _LOGGERS.isdisjoint(fastai_bases(cb))
 
 
@@ -70,7 +72,7 @@ def is_known_loss(func: Any) -> bool:
 
 
 def is_users_code(code: Any) -> bool:
-    "It goes by where the code was written, since `functools.wraps` copies the name of another's module."
+    "Whether `code` is neither fastai's nor our loop's. Its globals tell, since `wraps` copies a module's name."
     module = getattr(code, "__globals__", {}).get("__name__") or getattr(code, "__module__", None) or ""
     return code is not None and not module.startswith(("fastai.", "fastai_ddp_safe.trainer", "fastai_ddp_safe.loop."))
 

@@ -66,6 +66,7 @@ def _sync_folder(folder: Path) -> None:
 # %% ../../nbs/api/checkpoint/10_atomic_files.ipynb #73467900
 @contextmanager
 def atomic_file(path: Path) -> Iterator[IO[bytes]]:
+    "A file to write to, which replaces `path` only when it is whole and on the disk."
     path = Path(os.path.realpath(path))  # write through a link, as `open` does
     if path.exists() and not path.is_file():
         with open(path, "wb") as device:
@@ -87,6 +88,7 @@ def atomic_file(path: Path) -> Iterator[IO[bytes]]:
 
 # %% ../../nbs/api/checkpoint/10_atomic_files.ipynb #b81819b6
 def save_to(file: IO[bytes], value: Any, **options: Any) -> None:
+    "`torch.save`, which raises the disk's own error."
     try:
         torch.save(value, file, **options)
     except RuntimeError as error:
@@ -185,7 +187,7 @@ def _was_cut_short(path: Path) -> bool:
 
 
 def _refuse_older_file(path: Path, is_due: bool) -> None:
-    "For when rank 0 has left no note."
+    "Raise if the folder shows that rank 0's save failed."
     if _was_cut_short(path) or (is_due and not _is_from_this_job(path)):
         raise _not_saved(path, "See rank 0's output.")
 

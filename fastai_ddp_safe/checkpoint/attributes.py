@@ -69,6 +69,7 @@ def put(holder: Any, key: Any, value: Any) -> None:
 
 # %% ../../nbs/api/checkpoint/33_attributes.ipynb #b5d7f0d2
 def has_state_dict(value: Any) -> bool:
+    "Whether `value` can give and take its own state. A module is opened instead."
     is_shown = hasattr(type(value), "state_dict") and hasattr(type(value), "load_state_dict")
     return is_shown and not isinstance(value, nn.Module)
 
@@ -86,7 +87,7 @@ def is_data(value: Any) -> bool:
 
 
 def is_iterator(value: Any) -> bool:
-    "Nothing can tell how far one has come."
+    "Whether `value` is an iterator, whose position cannot be saved."
     return isinstance(value, Iterator) and not isinstance(value, io.IOBase)
 
 

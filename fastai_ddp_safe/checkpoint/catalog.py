@@ -184,6 +184,6 @@ class Catalog:
         return aside
 
     def shards_of(self, names: list[str]) -> list[str]:
-        "Those that the files need, and that the folder has."
+        "The shards that the files need, and that the folder has."
         needs = self.shards.needs()
         return sorted({shard for name in names for shard in needs.get(name) or ()} & set(self.folder.names()))

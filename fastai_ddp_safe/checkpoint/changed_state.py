@@ -41,7 +41,7 @@ from ..comm.votes import may_fail
 
 # %% ../../nbs/api/checkpoint/33_changed_state.ipynb #48dffa99
 def _keys_by_name(learn: Learner) -> dict[str, Any]:
-    "A dict's keys may be the model's layers or weights, or their ids. A checkpoint has these names in their place."
+    "The model's layers and weights, and their ids, by the names that stand for them as keys of a saved dict."
     objects = named_layers(learn) | all_tensors({"model": learn.model})
     return {f"<{name}>": obj for name, obj in objects.items()} | {
         f"<id {name}>": id(obj) for name, obj in objects.items()
@@ -49,7 +49,7 @@ def _keys_by_name(learn: Learner) -> dict[str, Any]:
 
 
 def _comparable(key: Any) -> Any:
-    "A tensor has the hash of its own id, and cannot be compared with it."
+    "`key` in a form that can be looked up among ids, with which a tensor shares its hash."
     return (Tensor, id(key)) if isinstance(key, Tensor) else key
 
 
@@ -144,7 +144,7 @@ def _refilled(current: Any, entry: dict[str, Any], saved: Any) -> Any:
 
 
 def _restore(path: tuple, entry: dict[str, Any], found: dict[tuple, Attribute]) -> bool:
-    "Says whether the entry has found its place."
+    "Put a saved `entry` back at `path`. Says whether it has found its place."
     current: Any = found[path].value if path in found else None
     holder = found.get(path[:-1])
     if entry["kind"] == "state":

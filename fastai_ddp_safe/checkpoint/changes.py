@@ -42,7 +42,7 @@ def saved_identity(checkpoint: dict[str, Any]) -> Identity:
 
 
 def changes_between(saved: Identity, ours: Identity, tolerance: float) -> Iterator[Change]:
-    "All but those of the starting weights."
+    "Each way in which `ours` differs from `saved`, but for the starting weights."
     theirs, mine = (_texts(identity, saved.options is not None) for identity in (saved, ours))
     pairs = {name: (theirs.get(name, "none"), mine.get(name, "none")) for name in theirs | mine}
     pairs |= {name: (saved.settings[name], text) for name, text in ours.settings.items() if name in saved.settings}
@@ -53,6 +53,7 @@ def changes_between(saved: Identity, ours: Identity, tolerance: float) -> Iterat
 
 
 def differing_sketches(saved: dict[str, Sketch], ours: dict[str, Sketch], tolerance: float) -> list[str]:
+    "The names of the sketches that both have, and that are not close."
     return [name for name in ours if name in saved and not are_close(saved[name], ours[name], tolerance)]
 
 # %% ../../nbs/api/checkpoint/42_changes.ipynb #7e940f56
@@ -78,6 +79,7 @@ def _keeping_the_batch(rows: int, ranks: int, split_batches: bool) -> str:
 
 # %% ../../nbs/api/checkpoint/42_changes.ipynb #a529cff4
 def summary(changes: list[Change]) -> str:
+    "The most basic of the `changes` in a sentence, and the names of a few more."
     first, *others = sorted(changes, key=_rank_of)
     told = f"it differs in {first.name}." + (f" It has {first.had}, but this run has {first.has}." if first.had else "")
     names = list({change.kind: change.name for change in reversed(others) if change.kind != first.kind}.values())
@@ -85,6 +87,7 @@ def summary(changes: list[Change]) -> str:
 
 
 def refusal(where: str, changes: list[Change], ranks: int, split_batches: bool) -> ValueError:
+    "The error for a checkpoint that the script no longer matches, with the fix."
     first = min(changes, key=_rank_of)
     fix = _FIXES.get(first.name) or _FIXES.get(first.kind, "Run the script that wrote it")
     if first.name == GLOBAL_BATCH:
@@ -136,9 +139,11 @@ def adapt(checkpoint: dict[str, Any], where: str, changes: list[Change], learn: 
     _keep_new_settings(checkpoint["shared"], {change.name for change in changes}, learn)
     _keep_new_schedule(checkpoint, changes, learn)
 
-# %% ../../nbs/api/checkpoint/42_changes.ipynb #7766be49
+# %% ../../nbs/api/checkpoint/42_changes.ipynb #e7a6f4d9
 def leave_setup_to_the_script(checkpoint: dict[str, Any], keeps_tensors: bool) -> None:
-    for part in () if checkpoint["position"]["finished"] else (checkpoint["shared"], *checkpoint["ranks"]):
-        for path, entry in list(part.get("attributes", {}).items()):
-            if entry and entry.get("is_from_setup") and not (keeps_tensors and tensors_in(entry["value"])):
-                del part["attributes"][path]
+    "Drop from an unfinished `checkpoint` what `before_fit` will make again."
+    if not checkpoint["position"]["finished"]:
+        for part in (checkpoint["shared"], *checkpoint["ranks"]):
+            for path, entry in list(part.get("attributes", {}).items()):
+                if entry and entry.get("is_from_setup") and not (keeps_tensors and tensors_in(entry["value"])):
+                    del part["attributes"][path]

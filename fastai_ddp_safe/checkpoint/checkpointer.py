@@ -185,7 +185,7 @@ class Checkpointer:
         self.saver.hold(batch=max(self.learn.n_iter, self.learn.iter + 1))
 
     def close_pass(self) -> None:
-        "If the batches were cancelled, nothing is held yet."
+        "Take a snapshot if the batches were cancelled, since `after_batches` has not."
         if self.saver.held is None and self.position.draw is not None:
             self.saver.hold(batch=self.learn.iter + 1, cancelled=True)
 

@@ -128,7 +128,7 @@ SET_UP = "_set_by_setup"
 
 
 def learned_attributes(tfm: Any, others: Iterable[Any]) -> tuple[str, ...]:
-    "`others` are the transforms of the same loaders."
+    "The names of what `tfm` has learned in its `setup`. `others` are the transforms of the same loaders."
     attributes = getattr(tfm, "__dict__", {})
     if getattr(type(tfm), "setup", Transform.setup) is not Transform.setup:
         return tuple(attributes)  # the patch does not see its own `setup`
@@ -212,6 +212,7 @@ class ExtraState(_Component):
 
 # %% ../../nbs/api/checkpoint/32_components.ipynb #9ebb6b7a
 def hidden_state(layer: nn.Module) -> dict[str, Any]:
+    "The tensors that a recurrent `layer` carries to the next batch, by name."
     own = {key: value for key, value in vars(layer).items() if not key.startswith("_")} if is_recurrent(layer) else {}
     hidden = {key: value for key, value in own.items() if tensors_in(value)}
     return hidden and hidden | {key: own[key] for key in own.keys() & {"bs"}}
@@ -246,6 +247,7 @@ class StrategyState:
 
 # %% ../../nbs/api/checkpoint/32_components.ipynb #45c3ee47
 def running_callbacks(learn: Learner) -> dict[str, Callback]:
+    "The callbacks that run on this rank, by name."
     return {name: cb for name, cb in named_callbacks(learn) if not (job_rank() and is_rank0_only(cb))}
 
 

@@ -156,6 +156,7 @@ def _with_default(entries: dict, default: Any) -> defaultdict:
 
 # %% ../../nbs/api/checkpoint/20_encoding.ipynb #a0af5285
 def decode(value: Any, device: torch.device | str = "cpu") -> Any:
+    "The value that `encode` was given. Tensors that were on a GPU go to `device`."
     if isinstance(value, (list, tuple)):
         return type(value)(decode(part, device) for part in value)
     if not isinstance(value, dict):

@@ -23,6 +23,7 @@ _FINISHED, _FAILED = ".finished", ".failed"
 
 
 def is_over(root: Folder) -> bool:
+    "Whether the last run in `root` ended well on every rank."
     return set(root.names()) & {_FINISHED, _FAILED} == {_FINISHED}
 
 
@@ -63,6 +64,7 @@ is_launched_worker = False  # of `safe_launch`, whose parent is the run
 
 
 def use_of(root: Folder) -> Use:
+    "This process's use of `root`, which marks the folder when the script ends."
     if root.address not in _uses:
         _uses[root.address] = Use(root)
         if not is_launched_worker:
@@ -71,11 +73,13 @@ def use_of(root: Folder) -> Use:
 
 # %% ../../nbs/api/checkpoint/55_ending.ipynb #36763a36
 def reopen(root: Folder) -> None:
+    "Take the marks of an ended run off `root`."
     for name in {_FINISHED, _FAILED}.intersection(root.names()):
         root.remove(name)
 
 
 def set_run_aside(root: Folder) -> None:
+    "Move a finished run's files to a subfolder, and say how to build on them."
     aside = root / aside_name("finished")
     moved = [Catalog(folder, 0).set_aside(0, aside / f"learner-{n}") for n, folder in learner_folders(root).items()]
     reopen(root)

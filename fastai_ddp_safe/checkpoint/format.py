@@ -152,7 +152,7 @@ def read_shard(folder: Folder, shard: str, tensors: bool = True) -> dict[str, Te
 
 
 def read_checkpoint(folder: Folder, name: str) -> dict[str, Any]:
-    "With the tensors of its shards in their places."
+    "Read a checkpoint, with the tensors of its shards in their places."
     saved = _understood(read_file(folder, name), folder / name)
     if saved["format"] == 1:
         return _from_format_1(saved)

@@ -48,6 +48,7 @@ def _described(obj: Any) -> str:
 
 
 def layer_fingerprint(learn: Learner, first_fit: bool) -> dict[str, str]:
+    "The class of each innermost layer. For the first fit, also its common settings and the loss."
     layers = {name: layer for name, layer in learn.model.named_modules() if not any(True for _ in layer.children())}
     parts = {f"model: layer {name.replace('_orig_mod.', '')}": layer for name, layer in layers.items()}
     if not first_fit:  # a callback may have changed settings, or the loss, in a fit that the rerun skips
@@ -57,7 +58,7 @@ def layer_fingerprint(learn: Learner, first_fit: bool) -> dict[str, str]:
 
 # %% ../../nbs/api/checkpoint/40_identity.ipynb #d1d1d51c
 def _rounded(value: Any) -> list[float]:
-    "Other machines may round a schedule's last digits differently."
+    "`value` to six digits, since other machines may round the last ones differently."
     return [float(f"{x:.6g}") for x in np.ravel(np.asarray(value, dtype=float))]
 
 
@@ -67,6 +68,7 @@ def _optimizer_name(opt: Any) -> str:
 
 # %% ../../nbs/api/checkpoint/40_identity.ipynb #ed17100e
 def schedule_fingerprint(learn: Learner, scheduled: bool = True) -> dict[str, str]:
+    "The length of the fit, its optimizer and its rates, as text."
     fingerprint: dict[str, Any] = {"epochs": learn.n_epoch, "steps in an epoch": len(learn.dls.train)}
     fingerprint["optimizer"], groups = _optimizer_name(learn.opt), hyper_values(learn)
     for name in groups[0]:
@@ -129,7 +131,7 @@ def _circumstances(learn: Learner, device: torch.device, bs: int) -> str:
 
 
 def weight_sketches(learn: Learner) -> dict[str, Sketch]:
-    "Those of a teacher or of a loss network too."
+    "A sketch of each weight of the model, of a teacher and of a loss network."
     tensors = all_tensors(learner_modules(learn, callbacks=True))
     return {name: sketch(t) for name, t in tensors.items() if name.startswith("model.") or isinstance(t, nn.Parameter)}
 
@@ -165,7 +167,7 @@ class IdentityProbe:
         return take_sketches(self.learn, self.device, self.bs * self.factor)
 
     def identity(self, starting: bool = False) -> Identity:
-        "Unless the fit is `starting`, it has the hyper-parameters that the schedule has left."
+        "Describe the learner. Unless the fit is `starting`, it has the hyper-parameters that the schedule left."
         learn, tfms, cbs = self.learn, loader_transforms(self.learn), _training_callbacks(self.learn)
         description = (
             model_fingerprint(learn) | data_fingerprint(learn, is_stream) | schedule_fingerprint(learn, starting)

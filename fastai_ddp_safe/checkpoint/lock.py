@@ -55,7 +55,7 @@ class _FileLock:
         print(_who(), end="", file=self.file, flush=True)
 
     def is_ours(self) -> bool:
-        "Not if the folder has been deleted since."
+        "Whether this process still has the lock, which it has not if the folder was deleted."
         with suppress(OSError):
             return os.path.samestat(os.fstat(self.file.fileno()), self.path.stat())
         return False

@@ -95,7 +95,7 @@ def fetch_from_other_machines(world: World, catalog: Catalog) -> None:
 
 # %% ../../nbs/api/checkpoint/56_lookup.ipynb #5a953050
 def newest_readable(folder: Folder, names: list[str]) -> tuple[str, dict[str, Any] | None, dict[str, ValueError]]:
-    "Its name, the checkpoint, and why each newer one was passed over."
+    "The newest checkpoint that can be read: its name, its contents, and why each newer one was passed over."
     passed: dict[str, ValueError] = {}
     for name in reversed(names):
         try:
@@ -154,7 +154,7 @@ class Comparison:
         return is_seeded and not differing_sketches(saved.weights, self.ours.weights, tolerance)
 
     def _unexplained(self, saved: Identity, ours: Identity, tolerance: float) -> list[Change]:
-        "Less what a failed attempt of this learner left that way."
+        "The changes from `saved` to `ours` that no failed attempt of this learner explains."
         changes, left = list(changes_between(saved, ours, tolerance)), self.attempt.history.left
         if self.attempt.is_retry and not self.attempt.is_rebuilt and left:
             since = {change.name for change in changes_between(left, self.ours, tolerance)}
@@ -196,7 +196,7 @@ def _has_other_data(changes: list[Change]) -> bool:
 
 
 def first_attempt(probe: IdentityProbe, root: Folder, ours: Identity, call: FitCall, is_edited: bool) -> Attempt:
-    "That of a learner which has no folder yet."
+    "Find the folder for a learner that has none yet."
     known, folders = histories.get(root.address, {}), learner_folders(root)
 
     def attempt(number: int) -> Attempt:

@@ -74,6 +74,7 @@ def _set_metrics(learn: Learner, state: dict[str, Any]) -> None:
 
 # %% ../../nbs/api/checkpoint/30_loop_state.ipynb #1473f7c3
 def set_loop_state(learn: Learner, encoded: dict[str, Any]) -> None:
+    "Put back what `loop_state` gave."
     state = decode(encoded, next(learn.model.parameters()).device)
     vars(learn).update(state["counters"])
     set_hyper_values(learn, state["hypers"])

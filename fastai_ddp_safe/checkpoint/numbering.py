@@ -27,6 +27,7 @@ class FitCall(NamedTuple):
 
 
 def this_call(identity: Identity) -> FitCall:
+    "The call of `fit` that is in progress."
     frame: Any = sys._getframe()
     while frame.f_back and frame.f_globals.get("__name__", "").startswith(("fastai.", "fastai_ddp_safe.", "fastcore.")):
         frame = frame.f_back
@@ -97,7 +98,7 @@ def _number_of(learn: Learner, address: str) -> int | None:
 
 
 def next_attempt(learn: Learner, address: str, call: FitCall, is_edited: bool) -> Attempt | None:
-    "None at a learner's first fit. If the user says that the code `is_edited`, any call may be the failed fit."
+    "Number this `call`, or give None at a learner's first fit. If the code `is_edited`, any call is a retry."
     if (number := _number_of(learn, address)) is None:
         return None
     history = histories[address][number]

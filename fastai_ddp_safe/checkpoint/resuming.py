@@ -23,6 +23,7 @@ from ..cluster.announcements import announce
 
 # %% ../../nbs/api/checkpoint/58_resuming.ipynb #afaa6615
 def log_finished_epochs(learn: Learner, times: list[str]) -> None:
+    "Show the rows of the epochs that a resumed fit skips."
     if bar := getattr(vars(learn).get("progress"), "__dict__", {}).get("mbar"):
         bar.update(0)  # it cannot start at a later epoch
     recorder = vars(learn).get("recorder")

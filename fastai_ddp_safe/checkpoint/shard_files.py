@@ -28,15 +28,17 @@ _PATIENCE = 10  # seconds for a network file system to show a new file
 
 
 def refuse_private_folder(world: World, root: Folder) -> None:
+    "On all ranks: raise unless rank 0 can see what each of them writes in the folder."
     token = world.broadcast("trying the folder", secrets.token_hex(8))
     names, missing = [f".probe-{token}-{rank}" for rank in range(world.size)], []
     root.make()
     root.put(names[world.rank], b"")
     try:
         world.vote("trying the folder")
-        for _ in polling(_PATIENCE, "the other ranks' files") if world.rank == 0 else ():
-            if not (missing := [rank for rank, name in enumerate(names) if name not in root.entries()]):
-                break
+        if world.rank == 0:
+            for _ in polling(_PATIENCE, "the other ranks' files"):
+                if not (missing := [rank for rank, name in enumerate(names) if name not in root.entries()]):
+                    break
         for rank in world.broadcast("trying the folder", missing):
             raise ValueError(
                 f'With `shard="model"` each rank writes its own part of a checkpoint, but rank 0 cannot see what rank '

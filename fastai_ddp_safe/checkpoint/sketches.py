@@ -71,6 +71,7 @@ def sketch(value: Any) -> Sketch:
 
 
 def are_close(a: Sketch, b: Sketch, tolerance: float) -> bool:
+    "Whether two sketches may be of the same tensors, but for rounding."
     return len(a) == len(b) and all(
         exact == other and math.dist(x, y) <= tolerance * max(math.hypot(*x), math.hypot(*y))
         for (exact, x), (other, y) in zip(a, b)
@@ -78,6 +79,7 @@ def are_close(a: Sketch, b: Sketch, tolerance: float) -> bool:
 
 # %% ../../nbs/api/checkpoint/36_sketches.ipynb #33aba8d4
 def tolerance_for(learn: Learner) -> float:
+    "The relative gap between sketches that the model's precision can explain."
     return 5e-2 if any(p.element_size() < 4 and p.is_floating_point() for p in learn.model.parameters()) else 1e-3
 
 # %% ../../nbs/api/checkpoint/36_sketches.ipynb #5388d4d0
@@ -93,6 +95,7 @@ def _put_back(attributes: dict[str, Any], before: dict[str, Any]) -> None:
 
 @contextmanager
 def unnoticed(learn: Learner, device: torch.device) -> Iterator[None]:
+    "Inside, loading and computing start from seed 0, and leave no trace on `learn`."
     modules = learner_modules(learn).values()
     holders = [learn, *(unwrapped(dl) for dl in learn.dls.loaders if isinstance(unwrapped(dl), DataLoader))]
     with ExitStack() as undo:
@@ -121,9 +124,10 @@ def _load(dl: Any, rows: int, device: torch.device) -> Any:
 
 
 def _fixed_rows(dl: Any, rows: int, device: torch.device) -> Any:
-    for n in () if is_stream(dl) else (rows, 1):  # items of several sizes may not share a batch
-        with may_fail():
-            return _load(unwrapped(dl), n, device)
+    if not is_stream(dl):  # items of several sizes may not share a batch
+        for n in (rows, 1):
+            with may_fail():
+                return _load(unwrapped(dl), n, device)
 
 # %% ../../nbs/api/checkpoint/36_sketches.ipynb #4d2abb5d
 def draws_to_load(learn: Learner, device: torch.device) -> bool:

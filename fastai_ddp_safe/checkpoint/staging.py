@@ -61,7 +61,7 @@ class Background:
     running: Future | None = None
 
     def start(self, job: Callable[[], str | None]) -> None:
-        "`job` may return a warning."
+        "Run `job` on a thread, once the one before has ended. It may return a warning."
 
         def run() -> None:
             try:

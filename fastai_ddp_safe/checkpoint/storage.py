@@ -13,7 +13,7 @@ import shutil
 import tempfile
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, nullcontext, suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import IO, Any
 from urllib.parse import quote, unquote
@@ -21,7 +21,6 @@ from urllib.parse import quote, unquote
 import fsspec
 
 from .atomic_files import atomic_file
-from dataclasses import field
 
 # %% ../../nbs/api/checkpoint/50_storage.ipynb #dc65c785
 _USER = re.compile(r"(?<=://)(?:[^/@:]*:(?:(?!://).)*|[^/]*)@")
@@ -94,7 +93,7 @@ class Folder:
         return {}
 
     def names(self) -> list[str]:
-        "Those of its `entries`. On this machine that takes no look at any file."
+        "The names of the entries. For a local folder this looks at no file."
         if self.fs is None and os.path.isdir(self.path):
             return sorted(os.listdir(self.path))
         return list(self.entries())
@@ -107,7 +106,7 @@ class Folder:
 
     @contextmanager
     def reading(self, name: str, whole: bool = False) -> Iterator[IO[bytes]]:
-        "A file that will be read `whole`, and so more than once, is downloaded first."
+        "Open a file. One that will be read `whole`, and so more than once, is downloaded first."
         with ExitStack() as stack:
             with self._driver() as fs:
                 fs.invalidate_cache()

@@ -62,6 +62,7 @@ def best_models(learn: Learner, fit: int) -> dict[str, Path]:
 
 
 def put_back_best_models(learn: Learner, catalog: Catalog) -> None:
+    "Restore the files of `SaveModelCallback` from their copies beside the checkpoints."
     for name, path in best_models(learn, catalog.fit).items():
         with suppress(FileNotFoundError), catalog.folder.reading(name) as kept:
             path.parent.mkdir(parents=True, exist_ok=True)
@@ -114,13 +115,14 @@ class Writer:
         return None
 
     def _write_part(self, part: ShardFile, name: str, is_scaled: bool) -> None:
-        "Rank 0 raises or warns for all."
+        "Write this rank's rows, and leave rank 0 a note of how that went."
         tell(part)
         try:
             weights = dict(tensors={name: part.rows[number] for number, name in part.weights.items()}, buffers=[])
             rest = [t for n, t in part.rows.items() if n not in part.weights and not (n < 0 and is_scaled)]
             found = [name for name, is_nan in not_finite(weights).items() if is_nan or name not in self.never_finite]
-            found += ["A gradient"] * any(_extremes(t).isnan().any() for t in rest)
+            if any(_extremes(t).isnan().any() for t in rest):
+                found.append("A gradient")
             if found and not name.startswith("start-"):
                 return tell(part, diverged=found[0])
             self.catalog.folder.make()
@@ -131,7 +133,7 @@ class Writer:
     def _diverged(self, checkpoint: dict[str, Any]) -> list[str]:
         found = not_finite(checkpoint["shared"]["weights"])
         names = [name for name, is_nan in found.items() if is_nan or name not in self.never_finite]
-        return names or ["A gradient"] * _is_about_to_diverge(checkpoint)
+        return names or (["A gradient"] if _is_about_to_diverge(checkpoint) else [])
 
     def _copy(self, file: Any, name: str) -> None:
         stat = os.fstat(file.fileno())

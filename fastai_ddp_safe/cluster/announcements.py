@@ -41,7 +41,7 @@ unsent: list[tuple[str, type[Warning]]] = []
 
 
 def warn_once(text: str, category: type[Warning] = UserWarning) -> None:
-    "For what is exact, but worth knowing."
+    "Warn once, from rank 0, of something that is exact but worth knowing."
     if text in _said:
         return
     if job_rank():
@@ -52,5 +52,5 @@ def warn_once(text: str, category: type[Warning] = UserWarning) -> None:
 
 
 def announce(text: str) -> None:
-    "For what may differ from one process."
+    "Warn once, from rank 0, that the result may differ from one process's."
     warn_once(text, InexactWarning)

@@ -96,7 +96,7 @@ def _breakpoint(*, header: str = "") -> None:
 
 # %% ../../nbs/api/cluster/24_debugging.ipynb #382ab1a1
 def stacks_of_threads() -> dict[int, traceback.StackSummary]:
-    "Python 3.11 can crash or deadlock if garbage is collected while the frames of a running thread are being read."
+    "Each thread's stack. Python 3.11 can crash if it collects garbage while they are read."
     was_enabled = gc.isenabled()
     gc.disable()
     try:
@@ -130,8 +130,9 @@ def _signal_behind(error: BaseException | None) -> str:
     owners = [frame.f_locals.get("self") for frame in frames if frame.f_globals is vars(dataloader)]
     held = [value for owner in owners for value in getattr(owner, "__dict__", {}).values() if type(value) is list]
     workers = [item for value in held for item in value if isinstance(item, BaseProcess)]
-    for worker in workers if isinstance(error, (ConnectionError, EOFError)) else ():
-        worker.join(1 / len(workers))
+    if isinstance(error, (ConnectionError, EOFError)):
+        for worker in workers:
+            worker.join(1 / len(workers))
     deaths = {-(worker.exitcode or 0) for worker in workers} - {signal.SIGTERM}  # with which torch ends a worker
     return next((s.name for s in signal.Signals if s in deaths), "")
 

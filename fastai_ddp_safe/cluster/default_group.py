@@ -36,9 +36,10 @@ def real_group() -> Any:
 
 
 def new_group_of_one() -> Any:
-    "It is gloo, which takes CUDA tensors too, and which needs no other rank to start."
+    "Make a group of this rank alone. It is gloo, which takes CUDA tensors too and needs no other rank."
     return dist.new_group([dist.get_rank()], backend="gloo", use_local_synchronization=True)
 
 # %% ../../nbs/api/cluster/05_default_group.ipynb #21076951
 def foreign_collectives() -> int:
+    "How many collectives other code has made on the group of all ranks."
     return real_group()._get_sequence_number_for_group() if dist.is_initialized() else 0

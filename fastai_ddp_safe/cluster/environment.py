@@ -28,6 +28,7 @@ def _number(name: str, default: int) -> int:
 
 
 def launched_rank() -> int:
+    "The rank that the launcher gave this process."
     return real_group().rank() if dist.is_initialized() else _number("RANK", 0)
 
 
@@ -45,19 +46,23 @@ _UNJOINED = "FASTAI_DDP_UNJOINED_TASK"
 
 
 def join_job() -> None:
+    "From now on, a task of `srun` or `mpirun` counts as a rank of one job."
     os.environ.pop(_UNJOINED, None)
 
 
 def is_unjoined_task() -> bool:
+    "Whether this is a task of `srun` or `mpirun` that has not met the others."
     # The ranks that such a task starts in its turn are a job, with another port
     return not dist.is_initialized() and os.environ.get(_UNJOINED, "") == os.environ.get("MASTER_PORT", "none")
 
 # %% ../../nbs/api/cluster/10_environment.ipynb #ab6d188a
 def job_rank() -> int:
+    "This process's rank, which is 0 for a task that has not joined the others."
     return 0 if is_unjoined_task() else launched_rank()
 
 
 def job_size() -> int:
+    "The number of ranks, which is 1 for a task that has not joined the others."
     return 1 if is_unjoined_task() else launched_size()
 
 # %% ../../nbs/api/cluster/10_environment.ipynb #b25d25cd

@@ -21,11 +21,13 @@ os.register_at_fork(after_in_child=lambda: note_exit(None))
 
 
 def note_exit(code: Any) -> None:
+    "Remember the code with which the main thread is exiting."
     if threading.current_thread() is threading.main_thread():
         _codes[0] = code
 
 
 def ends_well() -> bool:
+    "At exit: whether the script has ended with no error and with the code 0."
     for frame, _ in traceback.walk_stack(sys._getframe()):
         if frame.f_code.co_name == "_bootstrap" and "exitcode" in frame.f_locals:
             return not frame.f_locals["exitcode"]

@@ -38,7 +38,7 @@ def _is_typed_into_shell(env: Variables) -> bool:
 
 # %% ../../nbs/api/cluster/05_launchers.ipynb #ab8fde7a
 def slurm_variables(env: Variables) -> dict[str, str]:
-    "For a task of `srun` that has companions."
+    "torchrun's variables for a task of `srun`, or none if it has no companions."
     step = env.get("SLURM_STEP_ID", env.get("SLURM_STEPID", ""))
     in_step = step.isdecimal() and int(step) < 2**31  # batch and interactive shells have ids near 2**32
     tasks = env.get("SLURM_STEP_NUM_TASKS") or (env.get("SLURM_NTASKS", "1") if in_step else "1")
@@ -56,7 +56,7 @@ _MPI = [  # the rank and the size, in the job and on this machine
 
 
 def mpi_variables(env: Variables) -> dict[str, str] | None:
-    "For a process of `mpirun`, and None for any other."
+    "torchrun's variables for a process of `mpirun`, or None for any other."
     for rank, size, local_rank, local_size in ([env.get(name, "") for name in names] for names in _MPI):
         if rank and size.isdecimal() and (local_rank or "SLURM_PROCID" not in env):
             nodes = "127.0.0.1" if local_size == size else env.get("SLURM_JOB_NODELIST", "")

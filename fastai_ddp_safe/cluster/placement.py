@@ -45,6 +45,7 @@ class Placement(NamedTuple):
 
 
 def placement(device: torch.device) -> Placement:
+    "Where this process computes, if it uses `device`."
     cores = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else range(os.cpu_count() or 1)
     here = Placement(socket.gethostname(), device.type.upper(), cores=frozenset(cores))
     if device.type != "cuda":

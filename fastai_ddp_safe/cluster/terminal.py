@@ -116,7 +116,7 @@ def _show_uncaught(kind: type[BaseException], error: BaseException, frames: Trac
 
 
 def shorten_tracebacks() -> None:
-    "Unless the script has a hook of its own for them."
+    "Show uncaught errors in this way, unless the script has a hook of its own for them."
     if sys.excepthook is sys.__excepthook__:
         sys.excepthook = _show_uncaught
 

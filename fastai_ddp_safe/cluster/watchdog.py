@@ -133,11 +133,11 @@ def stalled(beats: dict[int, Heartbeat], timeout: float) -> str:
         return ""  # nobody is waiting for anybody
     # A rank that casts its vote and stalls before counting it holds up the others in that same vote
     late = [rank for rank in late if not beats[rank].voting] or late
-    asking = any(beat.asking for beat in beats.values())
+    on_shards = _NEEDS_SHARDS if any(beat.asking for beat in beats.values()) else ""
     places = "".join(f"rank {r} stalled{beats[r].where}, and is stuck on:\n{beats[r].stack}" for r in late[:4])
     return (
         f"{places}No rank made progress for {timeout:g} s. If that line is only slow, raise `timeout`. "
-        "Put work that rank 0 does alone in `rank0_only`, to which `timeout` does not apply." + _NEEDS_SHARDS * asking
+        "Put work that rank 0 does alone in `rank0_only`, to which `timeout` does not apply." + on_shards
     )
 
 # %% ../../nbs/api/cluster/30_watchdog.ipynb #79fcfdef
@@ -227,7 +227,7 @@ _SIGNAL_PATIENCE = 4  # longer than it takes to name a killed rank, after which 
 
 
 def _answer_signal(progress: Progress, since: float, main: int) -> float:
-    "`since` is when the signal was first seen, or 0. Gives its next value."
+    "Act on a signal that the main thread has left waiting `since` that time, or 0. Gives its next value."
     if not progress.signal or progress.can_save or (progress.signal != signal.SIGINT and progress.excuses):
         return 0
     if not since or time.monotonic() - since <= _SIGNAL_PATIENCE:

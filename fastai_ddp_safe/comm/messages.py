@@ -44,6 +44,7 @@ class _Pickler(cloudpickle.Pickler):
 
 # %% ../../nbs/api/comm/10_messages.ipynb #5de06eb1
 def pack(value: Any) -> Tensor:
+    "`value` as a tensor of bytes."
     buffer = io.BytesIO()
     _Pickler(buffer, protocol=5).dump(value)
     return torch.frombuffer(buffer.getbuffer(), dtype=torch.uint8)
@@ -90,6 +91,7 @@ def exchange(group: Any, rank: int, size: int, mine: Tensor, tag: int = 0, inbox
 
 # %% ../../nbs/api/comm/10_messages.ipynb #e0194654
 def finish(steps: Exchange) -> Tensor:
+    "Run an `exchange` to its end, and give its result."
     try:
         while True:
             next(steps)

@@ -20,10 +20,12 @@ from .world import World
 
 # %% ../../nbs/api/comm/40_randomness.ipynb #0a5df689
 def adopt_rank0_streams(world: World, doing: str) -> None:
+    "On all ranks: set the random streams to rank 0's."
     set_random_state(world.broadcast(doing, random_state(world.device)), world.device)
 
 
 def use_own_streams(world: World) -> None:
+    "Give each rank but the first random streams of its own."
     if world.rank:
         seed_streams(digest(random_state(world.device), world.rank), world.device)
 

@@ -63,6 +63,7 @@ def agreed(error: BaseException) -> BaseException:
 
 
 def is_agreed(error: BaseException) -> bool:
+    "Whether all ranks are raising `error`, or its like."
     return "_ranks_agree" in vars(error)
 
 
@@ -167,7 +168,7 @@ class Voter:
         return [unpack(row[: int(n)]) for row, n in zip(rows, sizes)]
 
     def _gather_text(self, text: str) -> list[str]:
-        "For use while a vote is being counted."
+        "Every rank's `text`, with no vote, for use while one is being counted."
         data = pack(text)
         with self.talking():
             sizes = finish(exchange(self.control, self.rank, self.size, torch.tensor(len(data), device="cpu")[None]))

@@ -32,6 +32,7 @@ def may_pad(dl: Any) -> bool:
 
 
 def has_own_collation(dl: Any) -> bool:
+    "Whether `dl` makes a batch of its items in any but the default way."
     if not isinstance(dl, DataLoader):
         return dl.collate_fn is not torch_data.default_collate
     methods = [getattr(getattr(dl, name), "__func__", None) for name in ("create_batch", "do_batch")]
@@ -74,7 +75,7 @@ def _rows_differ(whole: Any, reseeded: Any, part: Any, rows: slice, n: int) -> b
 
 # %% ../../nbs/api/data/35_collation.ipynb #19e8e50b
 def _seams(*batches: Any) -> Seams:
-    "A graph's edges number the nodes of their own batch, and so do not join. Padding and noise are not judged."
+    "Find how each tensor's parts join. A graph's edges do not, since they number their own batch's nodes."
     found = {}
     for place, (full, again, *parts) in enumerate(zip(*([t for t in tensors_in(b) if t.ndim] for b in batches))):
         if full.layout == torch.strided and _same(full, again) and all(part.ndim == full.ndim for part in parts):

@@ -145,6 +145,7 @@ def _parts_of(obj: Any) -> list[Any]:
 
 # %% ../../nbs/api/data/15_contents.ipynb #33c422dd
 def loader_contents(dl: Any) -> int:
+    "A digest of all the items of `dl` as they are held, and of its transforms' settings."
     found = Contents()
     stages = [getattr(dl, name, None) for name in ("after_item", "before_batch", "after_batch")]
     sampler = getattr(getattr(dl, "batch_sampler", None), "sampler", None)

@@ -94,6 +94,7 @@ def data_digest(dataset: Any) -> tuple[int, bool]:
 
 # %% ../../nbs/api/data/10_fingerprints.ipynb #519494d6
 def model_fingerprint(learn: Learner) -> dict[str, str]:
+    "The shape and the type of each of the learner's tensors, as text."
     modules = learner_modules(learn)
     tensors = all_tensors(modules)
     if lazy := [name for name, t in tensors.items() if nn.parameter.is_lazy(t)]:
@@ -157,6 +158,7 @@ def first_difference(ours: Mapping[str, str], theirs: Mapping[str, str]) -> tupl
 
 # %% ../../nbs/api/data/10_fingerprints.ipynb #f4785697
 def refuse_differences(world: World, doing: str, fingerprint: dict[str, str]) -> None:
+    "On all ranks: raise, with the first difference and its fix, unless all have the same `fingerprint`."
     if len(set(world.vote(doing, digest(fingerprint))[0])) == 1:
         return
     first, *others = world.all_gather(doing, fingerprint)

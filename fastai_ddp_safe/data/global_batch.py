@@ -23,6 +23,7 @@ from ..basics.random_state import kept_random_state
 
 # %% ../../nbs/api/data/20_global_batch.ipynb #6d960256
 def is_stream(dl: Any) -> bool:
+    "Whether the batches of `dl` can only be read in turn, since no list of indices describes them."
     dl = unwrapped(dl)
     if isinstance(dl, DataLoader):
         batching = ("__iter__", "create_batches", "sample", "chunkify")
@@ -41,6 +42,7 @@ def samplers(dl: Any) -> list[Any]:
 
 
 def refuse_sharded(dl: Any) -> None:
+    "Raise if `dl` would divide the data between the ranks itself."
     if any(isinstance(sampler, torch_data.DistributedSampler) for sampler in samplers(unwrapped(dl))):
         raise ValueError("A DistributedSampler would shard the data twice. Remove it, and pass `shuffle=True`.")
 
@@ -62,6 +64,7 @@ class Grouped(GetAttr):
 
 # %% ../../nbs/api/data/20_global_batch.ipynb #515ae7a0
 def unwrapped(dl: Any) -> Any:
+    "The user's own loader behind `dl`."
     return dl.dl if isinstance(dl, Grouped) else dl
 
 
@@ -94,7 +97,7 @@ def counting_all_ranks() -> Iterator[None]:
 
 
 def mark_global(dl: DataLoader) -> None:
-    "For each loader that is made. Outside a fit it does nothing."
+    "Note that a loader which is made during a fit has the global batch size already."
     if _fits:
         vars(dl)[_IS_GLOBAL] = _fits[-1]
 

@@ -94,6 +94,7 @@ def differing_item(world: World, dl: Any, plan: Plan) -> tuple[str, int] | None:
 
 # %% ../../nbs/api/data/45_items.ipynb #367c64d4
 def refuse_other_items(world: World, dl: Any, plan: Plan) -> None:
+    "On all ranks: raise if they load other numbers for a few items of `plan`."
     if world.size == 1:
         return
     with Sandbox(torch.device("cpu"), *item_generators(dl).values()).run(noise=True):

@@ -274,5 +274,6 @@ def load_slices(dl: Any, requests: list[BatchRequest], seed: int, world: World) 
 
 # %% ../../nbs/api/data/40_loading.ipynb #2aa56b70
 def end_pass(dl: Any) -> None:
+    "Run the loader's `after_iter`, as its own iteration would have."
     if isinstance(dl := unwrapped(dl), DataLoader):
         dl.after_iter()

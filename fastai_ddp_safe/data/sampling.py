@@ -127,7 +127,7 @@ class Plan(NamedTuple):
         return self.digest()
 
     def digest(self) -> int:
-        "As checkpoints hold it."
+        "A digest of the order that is the same in every release, for checkpoints to hold."
         total = 0
         for batch in self.batches:
             total = digest(total, list(batch))

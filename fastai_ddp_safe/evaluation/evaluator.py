@@ -63,7 +63,7 @@ def _carries_state(model: nn.Module) -> bool:
 
 
 def _changes_itself(model: nn.Module) -> bool:
-    "As a GAN does, which validates in training mode, or an embedding with `max_norm`."
+    "Whether evaluating changes the model, as with a GAN's BatchNorm or an embedding with `max_norm`."
     return any(renormalises(m) or (m.training and getattr(m, "track_running_stats", False)) for m in model.modules())
 
 # %% ../../nbs/api/evaluation/30_evaluator.ipynb #6a3c8679
@@ -73,6 +73,7 @@ _KNOWN_CODE = {getattr(kind, event, None) for kind in (*_KNOWN, ParamScheduler, 
 
 
 def watching_callbacks(learn: Learner) -> list[Callback]:
+    "The user's callbacks that handle an event of a validation batch."
     running = [cb for cb in learn.cbs if cb.run and cb.run_valid and not is_per_rank(cb)]
     return [cb for cb in running if any(handler(cb, event) not in _KNOWN_CODE | {None} for event in _BATCH_EVENTS)]
 
@@ -83,6 +84,7 @@ def _keeps_a_list(loss: object) -> bool:
 
 
 def is_watched(learn: Learner) -> bool:
+    "Whether a callback, a hook, a metric or the loss would notice if this rank skipped a batch."
     is_hooked = any(not is_per_rank(table[key]) for table, key in outside_hooks(learn.model))
     has_outer_metric = any(type(metric).accumulate is Metric.accumulate for metric in learn.metrics)
     return bool(watching_callbacks(learn)) or is_hooked or has_outer_metric or _keeps_a_list(learn.loss_func)
@@ -135,8 +137,9 @@ class Evaluator:
         for owner, has in enumerate(self.world.vote("passing batches to a metric", has_batch)[0]):
             view = owners_batch(self.world, self.learn, owner)
             with default_group(self.world.own_group):
-                for metric in self.unknown if has else ():
-                    metric.accumulate(view)
+                if has:
+                    for metric in self.unknown:
+                        metric.accumulate(view)
 
     def _states(self) -> list[tuple[Any, str]]:
         states = [(metric, name) for metric in self.metrics for name in mergeable_state(metric)]

@@ -45,6 +45,7 @@ def in_batch_order(parts: list[list], numbers: list[list[int]]) -> list:
 
 
 def added(parts: list) -> Any:
+    "The sum of the ranks' numbers, or of their lists or dicts of numbers."
     if isinstance(parts[0], dict):
         keys = dict.fromkeys(key for part in parts for key in part)
         return {key: sum(part.get(key, 0) for part in parts) for key in keys}

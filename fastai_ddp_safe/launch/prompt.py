@@ -38,6 +38,7 @@ class RemoteTerminal(Terminal):
 
 # %% ../../nbs/api/launch/15_prompt.ipynb #9214b57f
 def answer(channel: Connection, text: str) -> None:
+    "Show a worker's prompt, and send it the line that is typed."
     earlier, newline, prompt = text.rpartition("\n")
     print(earlier, end=newline, flush=True)
     try:

@@ -195,8 +195,9 @@ def send_back(learn: Learner, result: Any, path: Path, failed: bool = False) -> 
 # %% ../../nbs/api/launch/10_transfer.ipynb #b3758622
 def _apply(changes: dict[str, Any]) -> None:
     for holder, attributes in changes["attributes"]:
-        for cb in holder.cbs if isinstance(holder, Learner) and "cbs" in attributes else ():
-            vars(holder).pop(cb.name, None)  # the job may have removed it
+        if isinstance(holder, Learner) and "cbs" in attributes:
+            for cb in holder.cbs:
+                vars(holder).pop(cb.name, None)  # the job may have removed it
         vars(holder).update(attributes)
     for p, data, requires_grad, grad in changes["params"]:
         p.grad, p.data = None, data.to(p.device)

@@ -69,7 +69,7 @@ class GlobalLoaders:
         undo.callback(self._resize_unused)
 
     def _resize_unused(self) -> None:
-        "A loader that a callback has brought since the last epoch began must have one rank's size too."
+        "Give one rank's batch size to a loader that a callback has brought since the last epoch began."
         with at_global_batch_size(self.learn.dls.train, self.factor, self.world.device):
             pass
 

@@ -52,6 +52,7 @@ def _instances(objects: Iterable[Any], module: str, *names: str) -> list[str]:
 
 
 def refuse_torchs_sharding(learn: Learner) -> None:
+    "Raise if the model or the optimizer is sharded by one of torch's own wrappers."
     layers = learn.model.modules() if isinstance(learn.model, nn.Module) else ()
     for name in _instances(layers, "torch.distributed.fsdp", "FullyShardedDataParallel", "FSDPModule"):
         raise ValueError(

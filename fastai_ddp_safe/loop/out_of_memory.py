@@ -69,6 +69,7 @@ def _recompute(learn: Learner, options: Options) -> str:
 
 # %% ../../nbs/api/loop/14_out_of_memory.ipynb #7dc0a347
 def advice(learn: Learner, options: Options, stage: str, used: Usage) -> str:
+    "The option that would help most, when memory has run out in `stage`."
     if job_size() == 1:
         shard = '`shard="optimizer"` divides the optimizer\'s state between several ranks'
     else:

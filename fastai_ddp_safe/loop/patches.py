@@ -78,6 +78,7 @@ def _around(owner: Any, name: str) -> Callable[[Callable], None]:
 
 # %% ../../nbs/api/loop/50_patches.ipynb #e511d992
 def loop_of(learn: Learner) -> Loop | None:
+    "The loop that runs the stages of `learn`, if it is in a context with ranks or checkpoints."
     trainer = vars(learn).get(TRAINER)
     return trainer and trainer.loop
 
@@ -126,7 +127,7 @@ def _predict(original: Callable, *args: Any, **kwargs: Any) -> Any:
 
 @_around(torch.Tensor, "as_subclass")
 def _as_subclass(original: Callable, t: torch.Tensor, kind: type) -> torch.Tensor:
-    "fastai gives a result the type of its argument. For a slice, that is the type that it stands for."
+    "Cast to the type that a slice stands for, where fastai asks for the type of the slice."
     return original(t, getattr(kind, "_stands_for", kind))
 
 
@@ -193,7 +194,7 @@ def _tokenize(
 
 @_around(fastai.tabular.data.TabularDataLoaders, "from_df")
 def _from_df(original: Callable, cls: type, df: Any, *args: Any, **kwargs: Any) -> Any:
-    "fastai takes the default columns from a `set`, whose order differs between processes."
+    "Keep the default columns in the table's order. fastai takes them from a `set`."
     given = dict(zip(("path", "procs", "cat_names", "cont_names", "y_names", "y_block", "valid_idx"), args)) | kwargs
     if launched_size() > 1 and given.get("cont_names") is None:
         given["cont_names"] = [name for name in df if name not in L(given.get("cat_names")) + L(given.get("y_names"))]

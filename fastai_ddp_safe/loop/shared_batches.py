@@ -43,6 +43,7 @@ def _autocast_depth() -> int:
 
 @contextmanager
 def closing_autocast(learn: Learner) -> Iterator[None]:
+    "Afterwards, the autocast of `MixedPrecision` is closed, however the batch ended."
     depth = _autocast_depth()
     try:
         yield
@@ -52,6 +53,7 @@ def closing_autocast(learn: Learner) -> Iterator[None]:
 
 # %% ../../nbs/api/loop/18_shared_batches.ipynb #a6c43f0e
 def runs_users_code(cb: Callback, event: str) -> bool:
+    "Whether `cb` may act differently on each rank at `event`, so that a vote must follow."
     if isinstance(cb, Recorder) and event == "after_batch" and cb.learn.metrics:
         return cb.train_metrics or not cb.learn.training or is_users_code(handler(cb, event))
     code = handler(cb, event)
@@ -75,6 +77,7 @@ def _marks(value: Any) -> list[tuple[int, int]]:
 
 @contextmanager
 def on_its_slice(view: GlobalView, cb: Callback, event: str) -> Iterator[None]:
+    "Around a call of a `per_rank` callback, for which the learner holds this rank's rows."
     world, state = view.world, vars(view.learn)
     may_change = event in _SHOWN and not world.is_alone and view.all_are(f"running {type(cb).__name__}.{event}")
     whole = {name: state[name] for name in _SHOWN.get(event, _SHOWN["after_pred"]) if name in state}

@@ -46,6 +46,7 @@ class Stage(NamedTuple):
 
 # %% ../../nbs/api/loop/40_stages.ipynb #8f0c9a02
 def run_alone(learn: Learner, stage: Stage, around: AbstractContextManager) -> None:
+    "Run a stage as fastai does, with no vote."
     try:
         with closing_autocast(learn), around:
             learn(f"before_{stage.name}")
@@ -56,6 +57,7 @@ def run_alone(learn: Learner, stage: Stage, around: AbstractContextManager) -> N
 
 # %% ../../nbs/api/loop/40_stages.ipynb #b17e299b
 def run_together(world: World, learn: Learner, stage: Stage, closing: Body = lambda: None) -> None:
+    "Run a stage that all ranks finish, or cancel, together."
     cancelled = False
     try:
         with world.agreement():

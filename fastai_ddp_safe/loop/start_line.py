@@ -51,7 +51,7 @@ def _idle_gpus(places: Sequence[Placement], visible: int, launched: bool) -> str
 
 # %% ../../nbs/api/loop/15_start_line.ipynb #8ddd34f2
 def start_line(places: Sequence[Placement], backend: str, rows: int | None, split: bool, visible_gpus: int) -> str:
-    "`backend` is empty under plain `python`. `rows` is the loader's batch size."
+    "Describe the job. `backend` is empty under plain `python`, and `rows` is the loader's batch size."
     where = f"{counted(len(places), 'process')} on {counted(len({place.host for place in places}), 'machine')}"
     how = ", ".join(filter(None, [_devices(places), backend]))
     return f"{where} ({how}){_batch(rows, len(places), split)}.{_idle_gpus(places, visible_gpus, bool(backend))}"

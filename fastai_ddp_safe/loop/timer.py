@@ -35,7 +35,7 @@ from ..parallel.view import GatherCosts
 
 # %% ../../nbs/api/loop/17_timer.ipynb #19964842
 def peak_memory(device: torch.device) -> int:
-    "In bytes: what torch allocated on a GPU, or else the resident set."
+    "The most bytes so far that torch has allocated on a GPU, or else the largest resident set."
     if device.type == "cuda":
         return torch.cuda.max_memory_allocated(device)
     with suppress(OSError, IndexError):  # on Linux, `getrusage` would give the parent's peak if that was higher

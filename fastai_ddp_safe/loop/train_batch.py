@@ -24,7 +24,7 @@ from ..parallel.strategy import Strategy, will_step
 
 # %% ../../nbs/api/loop/20_train_batch.ipynb #aaf0c2de
 def last_vote(world: World, learn: Learner, strategy: Strategy, checkpoint_is_due: Callable[[], bool]) -> bool:
-    "Says whether rank 0 wants a checkpoint."
+    "Make the gradients and hyper-parameters the same on all ranks. Says whether rank 0 wants a checkpoint."
     while True:
         pending, hypers, due = world.vote("about to step", strategy.pending, hyper_digest(learn), checkpoint_is_due())
         if not any(pending):
@@ -37,6 +37,7 @@ def last_vote(world: World, learn: Learner, strategy: Strategy, checkpoint_is_du
 
 # %% ../../nbs/api/loop/20_train_batch.ipynb #9dc23beb
 def follow_canceller(world: World, learn: Learner, strategy: Strategy, source: int) -> None:
+    "On all ranks: take the loop's state and the gradients of `source`, which was the first to cancel."
     scaler, doing = vars(learn).get("scaler"), "following a cancel"
     unscaling = scaler._per_optimizer_states if scaler and scaler.is_enabled() else {}
     state, source_unscaled = world.broadcast(doing, (loop_state(learn), bool(unscaling)), source)

@@ -73,5 +73,6 @@ def repeated_blocks(model: nn.Module) -> dict[str, nn.Module]:
 
 
 def describe(blocks: Mapping[str, nn.Module]) -> str:
+    "How many of the `blocks` there are of each class."
     counts = Counter(type(block).__name__ for block in blocks.values())
     return ", ".join(f"{count} {name}" for name, count in counts.items())

@@ -139,6 +139,7 @@ def output_to_keep(thing: Any) -> Any:
 
 
 def join_others(values: Sequence[Any]) -> Any:
+    "One value for the whole batch from each part's, where those are no tensors with rows."
     first = values[0]
     stands = isinstance(first, (Tensor, NotJoined)) or all(value == first for value in values)
     return first if stands else NotJoined(type(first))
@@ -160,6 +161,7 @@ def collecting(leaf: Tensor) -> Iterator[None]:
 # %% ../../nbs/api/memory/30_micro_batch_parts.ipynb #64cb938c
 @contextmanager
 def frozen(tensors: Iterable[Tensor]) -> Iterator[None]:
+    "Inside, `tensors` take no gradient."
     with ExitStack() as undo:
         for t in (t for t in tensors if t.requires_grad):
             undo.callback(t.requires_grad_(False).requires_grad_, True)

@@ -230,7 +230,7 @@ class ShardedModel(Replication):
             reduce_whole(params[name].rows, grads[name])
 
     def _on_rank0(self, write: Callable, *args: Any, **kwargs: Any) -> Any:
-        "The other ranks answer rank 0 here, since the script's next line may be a barrier of its own."
+        "Write, with the other ranks answering at once, since the script's next line may be a barrier of its own."
         result = write(*args, **kwargs)
         if not self.world.is_alone:
             self.world.all_are("saving the model")

@@ -27,6 +27,7 @@ def room_for(shape: torch.Size, ranks: int) -> torch.Size:
 
 
 def own_rows(whole: Tensor, world: World) -> Tensor:
+    "This rank's rows of `whole`."
     room = room_for(whole.shape, world.size)[0]
     return whole[room * world.rank : room * (world.rank + 1)]
 
@@ -54,7 +55,7 @@ class LocalShard:
         return room_for(self.shape, self.exchange.world.size).numel()
 
     def add_to_grad(self, total: Tensor) -> None:
-        "`total` is the sum over the ranks, flat and padded."
+        "Add this rank's rows of the mean gradient. `total` is their sum over the ranks, flat and padded."
         ours, size = total[: self.local.numel()].view(self.local.shape), self.exchange.world.size
         if self.grad is None:
             self.grad = self.exchange.add(self, ours / size, self.owner, -self.number)
@@ -177,7 +178,7 @@ class ShardExchange:
 
     @contextmanager
     def _unbroken(self) -> Iterator[None]:
-        "The others are in the middle of an exchange, so nobody may catch an error here and go on."
+        "End the job at any error inside, since the other ranks are in the middle of an exchange."
         try:
             yield
         except Exception as error:
@@ -195,7 +196,7 @@ class ShardExchange:
             self.finish_streams()
 
     def finish_streams(self) -> None:
-        "A rank may answer from any of `fully_shard`'s streams."
+        "Wait for the device, since a rank may answer from any of `fully_shard`'s streams."
         torch.get_device_module(self.world.device).synchronize(self.world.device)
 
     def _serve(self, want: Want, request: _Request | None, source: int | None) -> None:

@@ -123,7 +123,7 @@ class UnitPasses:
             raise
 
     def reduce_unit(self, params: list[Shard], grads: Tensor, total: Tensor) -> None:
-        "`grads` has those of `params`, in a row for each rank."
+        "Reduce the gradients of `params`, which `grads` has in a row for each rank, and run their hooks."
         if not self.drops_gradients:
             self.exchange.ask("reduce", [p.rows for p in params], (grads, total))
             for p in params:

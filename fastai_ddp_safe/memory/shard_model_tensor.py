@@ -81,6 +81,7 @@ class ShardedParameter(Shard, nn.Parameter):
 
 
 def handle(rows: LocalShard) -> Shard:
+    "A new tensor that stands for the whole of `rows`."
     t: Any = rows.local.detach()  # `as_subclass` would make a view, which it would still be once it is whole
     t.__class__, t.rows, handles[id(t)] = Shard, rows, t
     return t
@@ -108,11 +109,13 @@ def _copy_of(rows: LocalShard) -> Tensor:
 
 
 def become_sharded(p: Any, rows: LocalShard) -> None:
+    "Turn the parameter `p` into a shard, in place, so that the optimizer and the user keep their object."
     p.grad, p.data = None, rows.local
     p.__class__, p.rows, handles[id(p)] = ShardedParameter, rows, p
 
 
 def become_whole(t: Any, whole: Tensor) -> None:
+    "Turn the shard `t` into an ordinary tensor with the values of `whole`, in place."
     del t.rows, handles[id(t)]
     t.__class__ = nn.Parameter if isinstance(t, nn.Parameter) else Tensor
     t.data = whole

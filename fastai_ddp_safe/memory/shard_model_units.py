@@ -193,7 +193,7 @@ class Unit:
                 )
 
     def _copy_kept(self, memory: set[int]) -> None:
-        "A layer may have stored one of its weights in an attribute, whose memory is about to go."
+        "Copy any weight that a layer has stored in an attribute, since its memory is about to go."
         for layer in {layer for held in self.places.values() for layer, _ in held}:
             for _, t, _ in slots(layer):
                 if isinstance(t, Tensor) and id(storage_of(stored(t))) in memory:

@@ -34,7 +34,7 @@ from ..parallel.replication import Replication
 
 # %% ../../nbs/api/memory/44_shard_optimizer.ipynb #1d1bb797
 def export_without_optimizer(learn: Learner, export: Callable, *args: Any, **kwargs: Any) -> Any:
-    "fastai would give rank 0 a new optimizer, and load the whole state into it."
+    "Export with no optimizer in sight. fastai would make rank 0 a new one, and load the whole state."
     with replacing(learn, "opt", None), overriding(learn, create_opt=noop):
         return export(*args, **kwargs)
 
@@ -81,7 +81,7 @@ class ShardedOptimizer(Replication):
         shards.divide(lambda p: p.requires_grad)
 
     def _save(self, save: Callable, *args: Any, **kwargs: Any) -> Any:
-        "The other ranks answer rank 0 here, since the script's next line may be a barrier of its own."
+        "Save, with the other ranks answering at once, since the script's next line may be a barrier of its own."
         if self.facade and kwargs.get("with_opt", True):
             if self.world.rank == 0:
                 return self.facade.read(save, *args, **kwargs)

@@ -174,6 +174,7 @@ def _answer(world: World, asking: list[int], unanimous: bool) -> None:
 
 @contextmanager
 def answering(shards: OptimizerShards) -> Iterator[None]:
+    "Inside, this rank answers the others' requests for the optimizer's state."
     _in_use.append(shards)
     shards.world.on_request[OPTIMIZER_STATE] = partial(_answer, shards.world)
     try:
@@ -242,7 +243,7 @@ class WholeLookingOptimizer:
             self.shards.start_afresh_if_empty()
 
     def _own_part(self, state: dict[str, Any]) -> dict[str, Any]:
-        "torch's optimizers number their parameters, and would copy the state of all of them to the device."
+        "This rank's entries of a torch optimizer's `state`, which would otherwise all be copied to the device."
         if not isinstance(state.get("state"), dict):
             return state
         return state | dict(state={i: v for i, v in state["state"].items() if self.shards.is_mine(i)})

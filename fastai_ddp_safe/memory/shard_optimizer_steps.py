@@ -88,7 +88,7 @@ def _trial(opt: Any, halves: tuple[int, ...]) -> dict[Any, Any]:
 
 # %% ../../nbs/api/memory/40_shard_optimizer_steps.ipynb #7a2d164b
 def why_indivisible(opt: Any) -> str:
-    "Nothing, if each parameter of `opt` can be stepped by another process."
+    "Why the parameters of `opt` cannot be stepped by different processes, or nothing if they can."
     if any(hasattr(type(layer), "eval") for layer in optimizer_layers(opt)):
         return "its `eval()` would move the weights outside a step"
     with holding(opt, list(map(settings_of, read_entries(opt)))):

@@ -82,8 +82,9 @@ class _CudaKernels:
         like = ranks.new_empty(0) if mean is None else x
         weights = counts.view(-1).to(ranks.dtype if mean is None else mean.dtype)
         stats = torch.batch_norm_gather_stats_with_counts(like, means, invstds, mean, var, momentum, eps, weights)
-        for t, updated in zip(running, (mean, var)) if copied else ():
-            t.data.copy_(torch.where(counts.sum() > 1.5, updated, t))
+        if copied:
+            for t, updated in zip(running, (mean, var)):
+                t.data.copy_(torch.where(counts.sum() > 1.5, updated, t))
         return *stats, counts.to(torch.int32)
 
     @staticmethod

@@ -30,6 +30,7 @@ _CONSTANTS = (Number, np.generic, str, bytes, PurePath, Enum, slice, torch.dtype
 
 
 def has_axes(value: Any) -> bool:
+    "Whether `value` is a dense tensor that could have rows."
     return isinstance(value, Tensor) and value.layout == torch.strided and not value.is_nested and value.ndim > 0
 
 
@@ -111,7 +112,7 @@ class Joiner:
         seams: Seams | None = _NO_SEAMS,
         scalar: Callable[[Tensor], Tensor] = lambda t: t,
     ) -> Any:
-        "With no `seams` at all, only a tensor with one entry for each row is taken to join."
+        "On all ranks: `value` with slices for its tensors. With no `seams`, only one entry for each row joins."
         self.store.operations += 1
         is_plain, places = all(forms) and len(set(forms)) == 1, count()
         told = {} if is_plain else self._exchange(value, rows[self.world.rank], lists_rows)

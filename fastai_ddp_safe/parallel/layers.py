@@ -78,10 +78,11 @@ class Layers:
         self.wrapped: set[nn.Module] = set()
 
     def take_on(self, modules: Mapping[str, nn.Module]) -> None:
-        for prefix, root in modules.items() if self.world.group is not None else ():
-            for name, layer in root.named_modules(prefix=prefix):
-                if layer not in self.wrapped:
-                    self._wrap(name, layer)
+        if self.world.group is not None:
+            for prefix, root in modules.items():
+                for name, layer in root.named_modules(prefix=prefix):
+                    if layer not in self.wrapped:
+                        self._wrap(name, layer)
 
     def _wrap(self, name: str, layer: nn.Module) -> None:
         if self.sync_bn and isinstance(layer, _BatchNorm):
@@ -94,6 +95,7 @@ class Layers:
 
 # %% ../../nbs/api/parallel/28_layers.ipynb #b16e569d
 def align_buffers(world: World, modules: Mapping[str, nn.Module]) -> None:
+    "On all ranks: take rank 0's value of each buffer that differs."
     layers = {name: m for prefix, root in modules.items() for name, m in root.named_modules(prefix=prefix)}
     buffers = named_tensors(modules, buffers=True)
     for name in drifted(world, buffers):
@@ -106,5 +108,6 @@ def align_buffers(world: World, modules: Mapping[str, nn.Module]) -> None:
 
 # %% ../../nbs/api/parallel/28_layers.ipynb #9fac51dd
 def renormalises(layer: nn.Module) -> bool:
+    "Whether `layer` changes its own table in a forward."
     is_table = isinstance(layer, (nn.Embedding, nn.EmbeddingBag))
     return (is_table and layer.max_norm is not None) or layer in renormalising

@@ -47,9 +47,10 @@ class _WholeClassMeans(TorchFunctionMode):
 def _on_slices(view: GlobalView, rows: CallRows, func: Any, args: tuple, kwargs: dict) -> Any:
     world, (args, kwargs) = view.world, view.own_part((args, kwargs), rows.cuts)
     weight = view.weight(args[0]) if view.loss_weight else rows.counts[world.rank]
-    for t in () if weight else tensors_in(args):
-        if t.requires_grad:  # a mean over nothing is 0/0, and so is its gradient
-            t.register_hook(torch.zeros_like)
+    if not weight:
+        for t in tensors_in(args):
+            if t.requires_grad:  # a mean over nothing is 0/0, and so is its gradient
+                t.register_hook(torch.zeros_like)
     with view.on_slice(), nullcontext() if view.loss_weight else _WholeClassMeans(world):
         loss = func(*args, **kwargs)
     if isinstance(loss, Tensor) and kwargs.get("reduction", getattr(func, "reduction", None)) == "sum":

@@ -245,6 +245,7 @@ _RULES: dict[str, Callable[[Operation], Rule | None]] = {
 
 
 def rule_for(call: Operation) -> Rule | None:
+    "How each rank can apply the operator to its own rows, or None if it needs them all."
     if not call.args or call.kwargs.get("out") is not None:
         return None
     if call.name in _RULES:

@@ -49,6 +49,7 @@ def average_present(world: World, params: Sequence[Tensor]) -> None:
 
 @torch.no_grad()
 def average(world: World, params: Sequence[Tensor]) -> None:
+    "On all ranks: replace the gradient of each of `params` with the mean of the ranks'."
     grads = []
     for p in params:
         p.grad = torch.zeros_like(p) if p.grad is None else p.grad
@@ -163,6 +164,7 @@ class Reducers:
 
 # %% ../../nbs/api/parallel/50_reduction.ipynb #90547b4b
 def detach_from_buckets(params: Iterable[Tensor]) -> None:
+    "Leave each gradient in its bucket, but hide from autograd that it is a view."
     for p in params:
         if (grad := p.grad) is not None and grad._is_view():
             p.grad = grad.detach()

@@ -58,7 +58,7 @@ def _is_rounding(world: World, name: str, t: Tensor) -> bool:
 
 
 def drifted(world: World, tensors: Mapping[str, Tensor]) -> dict[str, int]:
-    "As `differing`. A tensor that differs by rounding alone, as after `index_add_` on a GPU, takes rank 0's value."
+    "The tensors that differ by more than rounding, each with such a rank. The others take rank 0's value."
     found = {}
     for name, rank in differing(world, "comparing replicas", tensors).items():
         if _is_rounding(world, name, tensors[name]):
@@ -69,6 +69,7 @@ def drifted(world: World, tensors: Mapping[str, Tensor]) -> dict[str, int]:
 
 
 def refuse_drift(world: World, learn: Learner) -> None:
+    "On all ranks: raise if a parameter differs between them by more than rounding."
     for name, rank in drifted(world, named_tensors(learner_modules(learn))).items():
         raise RuntimeError(
             f"The replicas have drifted apart in epoch {learn.epoch}: {name} on rank {rank} differs from rank 0's. "
@@ -83,6 +84,7 @@ def _transform_slots(learn: Learner) -> Iterator[Member]:
 
 
 def transform_state(learn: Learner) -> dict[str, Any]:
+    "The tensors and numbers that the loaders' transforms hold, by their paths."
     return {repr(path): value for path, value, _ in _transform_slots(learn) if path[-1] != "split_idx"}
 
 # %% ../../nbs/api/parallel/60_replicas.ipynb #fb80327d
@@ -109,6 +111,7 @@ def hyper_digest(learn: Learner) -> int:
 
 
 def hyper_values(learn: Learner) -> list[dict[str, Any]]:
+    "The optimizer's hyper-parameters, for each group."
     return [dict(hypers) for hypers in learn.opt.hypers]
 
 
@@ -119,6 +122,7 @@ def set_hyper_values(learn: Learner, values: list[dict[str, Any]]) -> None:
 
 # %% ../../nbs/api/parallel/60_replicas.ipynb #8ce0e2be
 def adopt_weights(world: World, learn: Learner, doing: str) -> None:
+    "On all ranks: take rank 0's parameters and buffers."
     modules = learner_modules(learn)
     adopt_tensors(world, doing, all_tensors(modules))
 

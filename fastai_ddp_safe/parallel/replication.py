@@ -55,8 +55,9 @@ class Parameters:
                 self.tensors.append(p)
         for i, p in enumerate(self.tensors):
             if i not in self.hooks and (p.is_floating_point() or p.is_complex()):
-                hooks = [partial(self.touched.__setitem__, i)]  # runs no Python
-                hooks += [self.on_gradient] * (i % (len(self.tensors) // _REPORTERS or 1) == 0)  # type: ignore[list-item]
+                hooks: list[Callable] = [partial(self.touched.__setitem__, i)]  # runs no Python
+                if i % (len(self.tensors) // _REPORTERS or 1) == 0:
+                    hooks.append(self.on_gradient)
                 frozen = not p.requires_grad  # it may thaw at any moment, but only takes a hook while thawed
                 self.hooks[i] = list(map(p.requires_grad_().register_post_accumulate_grad_hook, hooks))
                 p.requires_grad_(not frozen)

@@ -39,7 +39,7 @@ class RowAxis(NamedTuple):
     each: int = 0
 
     def fit(self, t: Tensor) -> Tensor:
-        "A model that ends in `squeeze()` drops the axis of a part of one row."
+        "`t` with its axis of rows, which a model that ends in `squeeze()` drops from a part of one row."
         return t.unsqueeze(self.axis) if self.axis is not None and t.ndim == self.ndim - 1 else t
 
 
@@ -57,7 +57,7 @@ def _rounding(dtype: torch.dtype) -> float:
 
 
 def row_axis(whole: Tensor, parts: Sequence[Tensor], rows: Sequence[int], tolerance: float = 0) -> RowAxis | None:
-    "None if `whole` is neither its `parts`, of so many `rows` each, nor the same as they are."
+    "Where `whole` has the rows of its `parts`, of so many `rows` each. None if it is not made of them."
     if whole.numel() and all(_agree(part, whole, tolerance) for part in parts):
         return RowAxis(whole.ndim, None)
     for axis in range(whole.ndim):
@@ -120,10 +120,12 @@ renormalising: WeakSet[nn.Module] = WeakSet()  # modules that were seen to look 
 
 
 def is_examining() -> bool:
+    "Whether a module is being run to see if it mixes rows."
     return bool(_watches)
 
 
 def note_whole_batch() -> None:
+    "Tell a check in progress that the module needs all rows."
     for watch in _watches:
         watch.needs_all_rows = True
 
@@ -132,6 +134,7 @@ _OF_EVERY_MODULE = set(vars(nn.Module()))
 
 
 def is_recurrent(layer: nn.Module) -> bool:
+    "Whether `layer` carries a state from batch to batch, which fastai knows by its `reset`."
     return callable(getattr(type(layer), "reset", None))
 
 
@@ -272,9 +275,10 @@ def _examining(module: nn.Module, batchnorm: bool) -> Iterator[_Watch]:
     with ExitStack() as stack:
         _watches.append(watch := _Watch(_open_gates(module)))
         stack.callback(_watches.pop)
-        for layer in () if batchnorm else module.modules():
-            if isinstance(layer, _BatchNorm):
-                stack.enter_context(overriding(layer, forward=watch.around_batchnorm))
+        if not batchnorm:
+            for layer in module.modules():
+                if isinstance(layer, _BatchNorm):
+                    stack.enter_context(overriding(layer, forward=watch.around_batchnorm))
         stack.enter_context(torch.no_grad())
         stack.enter_context(warnings.catch_warnings())
         warnings.simplefilter("ignore")
@@ -284,7 +288,7 @@ def _examining(module: nn.Module, batchnorm: bool) -> Iterator[_Watch]:
 def _attempt(
     module: nn.Module, take: Take, sandbox: Sandbox, tolerance: float, parts: list[list[int]], autocast: bool
 ) -> Findings | None:
-    "None if the module fails on these `parts`."
+    "Examine the module on these `parts`. None if it fails on them."
     try:
         with nullcontext() if autocast else torch.autocast(sandbox.device.type, enabled=False):
             return _examine(module, take, parts, sandbox, 5e-2 if autocast else tolerance)

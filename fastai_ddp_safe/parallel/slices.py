@@ -146,7 +146,7 @@ class SliceStore:
         return threading.get_ident() == self.thread
 
     def _wait_for(self, share: Share, seconds: float = 60) -> None:
-        "Another thread must not use the connections, but what it holds is gathered within two steps."
+        "On another thread, which must not use the connections: wait until the step's thread has gathered it."
         deadline = time.monotonic() + seconds
         while share.whole is None:
             if time.monotonic() > deadline:
@@ -252,6 +252,7 @@ def as_subclass(t: Tensor, kind: Any) -> Tensor:
 
 
 def wholes(value: Any) -> Any:
+    "`value` with each slice gathered."
     return map_leaves(lambda t: t._share.gathered(), value, Slice)
 
 
@@ -276,6 +277,7 @@ def _class_for(kind: type) -> Any:
 
 
 def new_slice(share: Share) -> Tensor:
+    "A tensor with the whole batch's shape, which stands for `share`."
     own, rows = share.own, plain(share.own)
     kind = _class_for(Tensor if isinstance(own, torch.nn.Parameter) else type(own))
     shape = share.split.whole_shape(rows)
@@ -295,7 +297,7 @@ _TAKE_A_MODEL = {"to", "type_as", "view_as", "expand_as", "reshape_as"}
 
 
 def operator_name(func: Any) -> str:
-    "That of a property, if `func` reads one."
+    "The name of `func`, or of the property that it reads."
     name = getattr(func, "__name__", "")
     return func.__self__.__name__ if name == "__get__" else name
 

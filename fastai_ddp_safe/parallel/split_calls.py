@@ -55,7 +55,7 @@ def _even(total: int, ranks: int) -> tuple[int, ...]:
 
 
 def find_rows(view: GlobalView, arguments: tuple[tuple, dict]) -> CallRows | None:
-    "None if the call must run whole."
+    "How the ranks divide these arguments, or None if the call must run whole."
     total = sum(view.rows)
     parts = leaves_by_path(arguments, lambda path, part: len(path) > 1 and is_row_list(part, total, view.lists_rows))
     lists = [part for part in parts.values() if is_row_list(part, total, True)]
@@ -126,6 +126,7 @@ def _switches(layer: nn.Module) -> tuple:
 
 
 def structure_of(module: nn.Module, number_of_the_pass: int) -> int:
+    "A number that changes when a verdict on `module` may no longer hold."
     layers = list(module.modules())
     custom = [_switches(layer) for layer in layers if not type(layer).__module__.startswith("torch.nn.")]
     modes = [(id(layer), layer.training) for layer in layers]
@@ -160,7 +161,7 @@ _UNSPLIT = Mode.SLICE, Mode.WHOLE
 
 
 def _call_module(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-    "In the place of torch's own, for the length of a pass."
+    "Call a module, in the place of torch's own method, for the length of a pass."
     if torch.compiler.is_compiling() or _installed.calls[0].set_mode in _UNSPLIT:
         return _stock_call(module, *args, **kwargs)
     return _installed.calls[1](module, partial(_stock_call, module), *args, **kwargs)

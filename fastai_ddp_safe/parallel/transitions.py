@@ -76,10 +76,12 @@ class Cut(torch.autograd.Function):
 
 
 def gather(own: Tensor, split: Split) -> Tensor:
+    "The whole of which `own` is this rank's rows, with its gradient."
     return of_type(Join.apply(rows := plain(own), split, lambda: all_rows(rows, split)), own)
 
 
 def cut(whole: Tensor, split: Split) -> Tensor:
+    "This rank's rows of `whole`, with their gradient."
     return of_type(Cut.apply(plain(whole), split), whole)
 
 # %% ../../nbs/api/parallel/10_transitions.ipynb #5f5e90d6
@@ -111,6 +113,7 @@ class Broadcast(torch.autograd.Function):
 
 
 def broadcast(whole: Tensor, world: World) -> Tensor:
+    "`whole`, for use on this rank's rows. Its gradient is summed over the ranks."
     if not (torch.is_grad_enabled() and whole.requires_grad):
         return whole
     return of_type(Broadcast.apply(plain(whole), world, "a shared value"), whole)

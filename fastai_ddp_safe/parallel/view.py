@@ -51,7 +51,7 @@ SMALL = 2**16  # bytes, up to which one gather is cheaper than a vote for each o
 
 
 def in_an_autograd_function() -> bool:
-    "Its results get their graph from outside, which a slice's rows would miss. So they must be whole."
+    "Whether this is an autograd function's forward, whose results must be whole to get their graph."
     return not (torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
 
 
@@ -133,7 +133,7 @@ class GlobalView:
         return self.reader is not None or self.world.ran_user_code
 
     def poll(self, doing: str, urgency: Urgency, *values: float) -> list[list[float]] | None:
-        "As `World.poll`. After a failure the ranks may be out of step, so the next call votes too."
+        "An optional vote, as `World.poll`. If it fails, the next call votes too."
         votes = self.world.poll(doing, self.place * len(Urgency) + urgency.value, *values)
         self.world.ran_user_code = not votes
         return votes
