@@ -58,7 +58,7 @@ def members(obj: Any) -> Any:
         return (obj.__self__,)
     if isinstance(obj, partial):
         return obj.func, obj.keywords, obj.args
-    if isinstance(obj, (list, tuple, L, dict, deque)):
+    if isinstance(obj, (list, tuple, L, dict, deque)) and not is_opaque(obj):  # indexing a dataset would load items
         return obj
     attributes = getattr(obj, "__dict__", None)
     return attributes if isinstance(attributes, dict) else {}  # an annotation such as `list[int]` shows its class's

@@ -25,7 +25,7 @@ import torch.distributed as dist
 from .debugging import is_at_prompt, stacks_of_threads
 from .environment import job_rank
 from .progress import Position, Progress
-from .terminal import say
+from .terminal import say, without_our_frames
 
 # %% ../../nbs/api/cluster/30_watchdog.ipynb #9709ac48
 class Heartbeat(NamedTuple):
@@ -67,7 +67,7 @@ class _Reporter:
         return beat._replace(stack=self.stack()) if now - self.advanced > self.timeout / 2 else beat
 
     def stack(self) -> str:
-        return "".join(traceback.format_list(stacks_of_threads().get(self.main, [])[-12:]))
+        return "".join(traceback.format_list(without_our_frames(stacks_of_threads().get(self.main, []))[-12:]))
 
 # %% ../../nbs/api/cluster/30_watchdog.ipynb #04eacee6
 class _Peers:
@@ -266,7 +266,8 @@ def _watch(judge: _Judge, reporter: _Reporter, stopped: threading.Event) -> None
             peers.verdict = peers.verdict or verdict
             time.sleep(2 * _BEAT)  # if another rank has published its verdict first, that one stands
             waits_for_loader = "in _try_get_data" in reporter.stack() and f"rank {peers.rank} stalled" in peers.verdict
-            end_process(peers.verdict, show_workers=waits_for_loader, linger=3 * _BEAT)
+            linger = _BEAT * (5 if peers.rank == 0 else 3)  # rank 0 may host the store, and so goes last
+            end_process(peers.verdict, show_workers=waits_for_loader, linger=linger)
         signalled = _answer_signal(judge.progress, signalled, reporter.main)
         mentioned = _mention_wait(reporter, mentioned)
 

@@ -63,8 +63,7 @@ class Shard(Sharded):
                 'With `shard="model"`, the memory of a parameter holds some rows only. Pass `p.detach()` to read it. '
                 'For code that writes to that memory, use `shard="optimizer"`.'
             )
-        whole = self.rows.exchange.addressed[self.rows] = _copy_of(self.rows)
-        return whole.data_ptr()
+        return self.rows.exchange.addressed.setdefault(self.rows, _copy_of(self.rows).clone()).data_ptr()
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         return on_host(self).__reduce_ex__(protocol)

@@ -225,6 +225,15 @@ def assert_close(actual, expected, tol, where="result"):
         assert actual == expected, f"{where}: {actual!r} != {expected!r}"
 
 
+def with_nan_marked(value):
+    "For a result in which NaN is right: each becomes a number that no fit would give."
+    if isinstance(value, (torch.Tensor, np.number, float)):
+        return torch.as_tensor(value, dtype=torch.float64).nan_to_num(-1e300)
+    if isinstance(value, dict):
+        return {key: with_nan_marked(entry) for key, entry in value.items()}
+    return [with_nan_marked(entry) for entry in value] if isinstance(value, (list, tuple)) else value
+
+
 def job_sizes():
     "2 and 3 ranks. With `SIZES=one`, as in CI, a case has one of them, chosen by its name."
     if os.environ.get("SIZES") != "one":
