@@ -12,17 +12,21 @@ PIP = $(VENV)/bin/python -m pip install --quiet
 
 export PATH := $(abspath $(VENV))/bin:$(PATH)
 
-.PHONY: demo test test-quick test-cuda cuda-lines test-oldest test-newest test-uncapped lock lint docs bench
+.PHONY: demo test test-all test-quick test-cuda cuda-lines test-oldest test-newest test-uncapped lock lint docs bench
 
 # The demo and the tests use the CPU, so that they need no GPU for each rank
 demo: $(VENV)/.runtime
 	CUDA_VISIBLE_DEVICES= $(VENV)/bin/fastai-ddp run --nproc 2 examples/digits.py
 
-test: $(VENV)/.dev
+# Every feature, with each case on 2 or on 3 ranks. A later `-m` in TESTS wins.
+test:
+	SIZES=one $(MAKE) test-all TESTS="-m 'not slow' $(TESTS)"
+
+test-all: $(VENV)/.dev
 	CUDA_VISIBLE_DEVICES= $(VENV)/bin/pytest --numprocesses $(WORKERS) $(TESTS)
 
 test-quick:
-	SIZES=one $(MAKE) test TESTS="-m quick $(TESTS)"
+	$(MAKE) test TESTS="-m quick $(TESTS)"
 
 test-cuda: $(VENV)/.runtime
 	$(VENV)/bin/python nbs/tests/cuda_cases.py $(TESTS)
@@ -36,12 +40,12 @@ test-oldest:
 	mkdir -p .venv-oldest
 	{ grep -vE '^((torch|torchvision|triton|fastai|accelerate)==|nvidia-|cuda-)' requirements.lock; \
 		printf '%s\n' $(OLDEST); } > .venv-oldest/versions.txt
-	$(MAKE) test PYTHON=$(OLDEST_PYTHON) VENV=.venv-oldest VERSIONS="--constraint .venv-oldest/versions.txt"
+	$(MAKE) test-all PYTHON=$(OLDEST_PYTHON) VENV=.venv-oldest VERSIONS="--constraint .venv-oldest/versions.txt"
 
 # What `pip install` would give a user today
 test-newest:
 	rm -rf .venv-newest
-	$(MAKE) test VENV=.venv-newest VERSIONS=
+	$(MAKE) test-all VENV=.venv-newest VERSIONS=
 	@if .venv-newest/bin/python -m pip install --dry-run --upgrade --no-deps fastai | grep "Would install"; then \
 		echo "A limit in settings.ini holds that release back."; exit 1; fi
 
@@ -50,7 +54,7 @@ test-uncapped:
 	rm -rf .venv-newest
 	$(MAKE) .venv-newest/.dev VENV=.venv-newest VERSIONS=
 	.venv-newest/bin/python -m pip install --quiet --upgrade fastai fastcore nbdev execnb torch torchvision accelerate
-	$(MAKE) test VENV=.venv-newest VERSIONS=
+	$(MAKE) test-all VENV=.venv-newest VERSIONS=
 
 # `make lock UPGRADE=` keeps the versions that still fit
 UPGRADE ?= --upgrade

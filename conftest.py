@@ -12,9 +12,9 @@ os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, PATHS))
 pytest_plugins = ["notebook_cases"]
 
 # These start first, so that no worker is left alone with a long notebook at the end
-SLOWEST = "31_waiting 15_cuda 85_sharded_model 14_launchers 41_safe_launch 34_two_nodes 38_resume_torchrun".split()
+SLOWEST = "91_cuda 73_safe_launch 85_sharded_model 41_waiting 54_resume_torchrun 17_recipes 92_verify".split()
 
 
 def pytest_collection_modifyitems(items):
     places = {name: place for place, name in enumerate(SLOWEST)}
-    items.sort(key=lambda item: (item.path.parent.name != "tests", places.get(item.path.stem, len(places))))
+    items.sort(key=lambda item: (item.path.parent.name not in ("tests", "tutorials"), places.get(item.path.stem, len(places))))

@@ -23,44 +23,44 @@ class Reliance(NamedTuple):
     test: str
     instance: Callable[[Any], Any] | None = None  # makes an object from the class, if only objects have the name
 
-# %% ../nbs/api/compatibility.ipynb #d69f11f8
+# %% ../nbs/api/compatibility.ipynb #40939904
 PATCHES = [
-    Reliance("fastai.learner:Learner._with_events", "puts a vote between the stages of a fit", "32_disagreements"),
-    Reliance("fastai.learner:Learner._call_one", "keeps loggers on rank 0, and dates cancels", "29_loggers"),
-    Reliance("fastai.learner:Learner.predict", "answers each rank's own question", "28_inference"),
-    Reliance("fastai.callback.schedule:Learner.lr_find", "counts epochs in global batches", "29_callbacks"),
-    Reliance("fastai.learner:Learner.save", "lets a later `load` wait for rank 0's file", "13_context"),
-    Reliance("fastai.text.learner:TextLearner.save_encoder", "the same, for an encoder", "21_text"),
-    Reliance("fastai.learner:Learner.export", "leaves this package out of the file", "13_context"),
-    Reliance("fastai.learner:torch", "makes its `save` atomic, and its `load` rank 0's", "33_whole_files"),
-    Reliance("fastai.text.learner:torch", "the same, for text learners", "21_text"),
-    Reliance("fastai.learner:distrib_barrier", "would hang code that one rank runs alone", "13_context"),
-    Reliance("fastai.text.learner:distrib_barrier", "the same, for text learners", "21_text"),
-    Reliance("fastai.learner:rank_distrib", "keeps independent tasks of `srun` from saving", "61_clusters"),
-    Reliance("fastai.text.learner:rank_distrib", "the same, for text learners", "61_clusters"),
-    Reliance("fastai.torch_core:maybe_gather", "would hang inference on one rank", "28_inference"),
-    Reliance("fastai.distributed:DistributedTrainer.__init__", "lets `distrib_ctx` keep those three", "13_context"),
+    Reliance("fastai.learner:Learner._with_events", "puts a vote between the stages of a fit", "42_disagreements"),
+    Reliance("fastai.learner:Learner._call_one", "keeps loggers on rank 0, and dates cancels", "26_loggers"),
+    Reliance("fastai.learner:Learner.predict", "answers each rank's own question", "24_inference"),
+    Reliance("fastai.callback.schedule:Learner.lr_find", "counts epochs in global batches", "25_callbacks"),
+    Reliance("fastai.learner:Learner.save", "lets a later `load` wait for rank 0's file", "12_context"),
+    Reliance("fastai.text.learner:TextLearner.save_encoder", "the same, for an encoder", "16_text"),
+    Reliance("fastai.learner:Learner.export", "leaves this package out of the file", "12_context"),
+    Reliance("fastai.learner:torch", "makes its `save` atomic, and its `load` rank 0's", "50_whole_files"),
+    Reliance("fastai.text.learner:torch", "the same, for text learners", "16_text"),
+    Reliance("fastai.learner:distrib_barrier", "would hang code that one rank runs alone", "12_context"),
+    Reliance("fastai.text.learner:distrib_barrier", "the same, for text learners", "16_text"),
+    Reliance("fastai.learner:rank_distrib", "keeps independent tasks of `srun` from saving", "71_clusters"),
+    Reliance("fastai.text.learner:rank_distrib", "the same, for text learners", "71_clusters"),
+    Reliance("fastai.torch_core:maybe_gather", "would hang inference on one rank", "24_inference"),
+    Reliance("fastai.distributed:DistributedTrainer.__init__", "lets `distrib_ctx` keep those three", "12_context"),
     Reliance("fastai.callback.schedule:LRFinder.before_fit", "keeps its snapshot in rank 0's file", "10_founding"),
     Reliance("fastai.callback.schedule:LRFinder.after_fit", "reads that snapshot back", "10_founding"),
-    Reliance("fastai.text.core:_tokenize_files", "makes ranks take turns at one folder", "24_documented_examples"),
-    Reliance("fastai.data.load:DataLoader.__init__", "notes that a `bs` made in a fit is global", "23_scripts"),
-    Reliance("fasttransform:Transform.setup", "notes what a transform has learned", "50_edits"),
-    Reliance("torch:Tensor.as_subclass", "would make a plain tensor of a slice, with no values", "71_global_view"),
+    Reliance("fastai.text.core:_tokenize_files", "makes ranks take turns at one folder", "14_documented_examples"),
+    Reliance("fastai.data.load:DataLoader.__init__", "notes that a `bs` made in a fit is global", "13_scripts"),
+    Reliance("fasttransform:Transform.setup", "notes what a transform has learned", "57_edits"),
+    Reliance("torch:Tensor.as_subclass", "would make a plain tensor of a slice, with no values", "30_global_view"),
     Reliance("sys:exit", "notes the exit code, since only a run that ends well is over", "55_finished_runs"),
     Reliance("_sitebuiltins:Quitter.__call__", "the same, for the builtin `exit`", "55_finished_runs"),
-    Reliance("builtins:input", "shows its prompt on a rank whose output is hidden", "64_terminal"),
-    Reliance("pdb:Pdb.__init__", "the same, for a debugger", "64_terminal"),
-    Reliance("fastprogress.fastprogress:ConsoleProgressBar.__init__", "prints even with bars off", "64_terminal"),
-    Reliance("fastai.tabular.data:TabularDataLoaders.from_df", "takes its columns from a `set`", "23_scripts"),
+    Reliance("builtins:input", "shows its prompt on a rank whose output is hidden", "44_terminal"),
+    Reliance("pdb:Pdb.__init__", "the same, for a debugger", "44_terminal"),
+    Reliance("fastprogress.fastprogress:ConsoleProgressBar.__init__", "prints even with bars off", "44_terminal"),
+    Reliance("fastai.tabular.data:TabularDataLoaders.from_df", "takes its columns from a `set`", "13_scripts"),
 ]
 
 # %% ../nbs/api/compatibility.ipynb #236be5b1
 HOOKS = [
-    Reliance("sys:excepthook", "shows an error once, without this package's frames", "64_terminal"),
+    Reliance("sys:excepthook", "shows an error once, without this package's frames", "44_terminal"),
     Reliance(
         "torch.nn.modules.module:register_module_parameter_registration_hook",
         "in one process, notes a weight that is made before any seed is set",
-        "50_edits",
+        "57_edits",
     ),
 ]
 
@@ -72,19 +72,19 @@ def _with_metrics(cls: Any) -> Any:
 
 
 FASTAI = [
-    Reliance("fastai.callback.core:Callback._methods", "the events, in their order", "32_disagreements"),
-    Reliance("fastai.learner:Learner._metrics", "shows the recorder other metrics", "27_metrics", _with_metrics),
-    Reliance("fastai.learner:Learner._do_one_batch", "a subclass's own is the user's code", "70_other_code"),
+    Reliance("fastai.callback.core:Callback._methods", "the events, in their order", "42_disagreements"),
+    Reliance("fastai.learner:Learner._metrics", "shows the recorder other metrics", "23_metrics", _with_metrics),
+    Reliance("fastai.learner:Learner._do_one_batch", "a subclass's own is the user's code", "31_other_code"),
     *(
-        Reliance(f"fastai.learner:Learner.{name}", "the same", "70_other_code")
+        Reliance(f"fastai.learner:Learner.{name}", "the same", "31_other_code")
         for name in ("_set_device", "_split", "_do_grad_opt", "_backward", "_step")
     ),
-    Reliance("fastai.learner:Learner._end_cleanup", "drops the last batch before a launch", "41_safe_launch"),
-    Reliance("fastai.learner:Recorder._valid_mets", "the metrics to merge", "27_metrics"),
+    Reliance("fastai.learner:Learner._end_cleanup", "drops the last batch before a launch", "73_safe_launch"),
+    Reliance("fastai.learner:Recorder._valid_mets", "the metrics to merge", "23_metrics"),
     Reliance("fastai.optimizer:Optimizer._keep_on_clear", "settings that every rank keeps", "82_sharded_optimizer"),
     Reliance("fastai.optimizer:Optimizer._set_hyper", "sets a rate for each group", "10_founding"),
     Reliance(
-        "fastai.data.core:DataLoaders._device", "the setter fails on torch's loaders", "12_devices", lambda c: c().cpu()
+        "fastai.data.core:DataLoaders._device", "the setter fails on torch's loaders", "90_devices", lambda c: c().cpu()
     ),
 ]
 
@@ -109,30 +109,30 @@ def _new(cls: Any) -> Any:
 # %% ../nbs/api/compatibility.ipynb #f4b37ffb
 TORCH = [
     Reliance("torch.distributed.distributed_c10d:_get_default_store", "the store of a script's group", "10_founding"),
-    Reliance("torch.distributed:Reducer._push_all_rebuilt_params", "fixes the buckets at once", "35_resume_state"),
-    Reliance("torch.distributed:Reducer._rebuild_buckets", "the same", "35_resume_state"),
-    Reliance(f"{_DDP}._register_builtin_comm_hook", "rounds every step alike", "52_lost_work"),
-    Reliance(f"{_DDP}._remove_autograd_hooks", "retires a reducer", "13_context"),
-    Reliance("torch:_C._functions.AccumulateGrad._sequence_nr", "orders the buckets", "40_counts"),
+    Reliance("torch.distributed:Reducer._push_all_rebuilt_params", "fixes the buckets at once", "51_resume_state"),
+    Reliance("torch.distributed:Reducer._rebuild_buckets", "the same", "51_resume_state"),
+    Reliance(f"{_DDP}._register_builtin_comm_hook", "rounds every step alike", "59_lost_work"),
+    Reliance(f"{_DDP}._remove_autograd_hooks", "retires a reducer", "12_context"),
+    Reliance("torch:_C._functions.AccumulateGrad._sequence_nr", "orders the buckets", "27_counts"),
     Reliance(
-        "torch.nn.modules._functions:BackwardHookFunction._backward_cls._forward_cls", "whose node it is", "26_models"
+        "torch.nn.modules._functions:BackwardHookFunction._backward_cls._forward_cls", "whose node it is", "22_models"
     ),
-    Reliance("torch.autograd.profiler:_is_profiler_enabled", "no receive may outlive a profile", "40_counts"),
+    Reliance("torch.autograd.profiler:_is_profiler_enabled", "no receive may outlive a profile", "27_counts"),
     Reliance("torch.nn.modules.batchnorm:_BatchNorm", "the base of all BatchNorm layers", "11_parity"),
-    Reliance(f"{_MODULE}._forward_hooks", "the user's hooks", "27_metrics", _new),
-    Reliance(f"{_MODULE}._forward_pre_hooks", "the same", "27_metrics", _new),
-    Reliance(f"{_MODULE}._backward_hooks", "the same", "42_verify", _new),
-    Reliance(f"{_MODULE}._backward_pre_hooks", "the same", "42_verify", _new),
-    Reliance(f"{_MODULE}._buffers", "puts back a buffer that was replaced", "42_verify", _new),
-    Reliance(f"{_LOADER}._iterator", "the workers that persist", "22_loaders", _loader),
-    Reliance(f"{_LOADER}._base_seed", "their seed", "22_loaders", lambda cls: iter(_loader(cls))),
+    Reliance(f"{_MODULE}._forward_hooks", "the user's hooks", "23_metrics", _new),
+    Reliance(f"{_MODULE}._forward_pre_hooks", "the same", "23_metrics", _new),
+    Reliance(f"{_MODULE}._backward_hooks", "the same", "92_verify", _new),
+    Reliance(f"{_MODULE}._backward_pre_hooks", "the same", "92_verify", _new),
+    Reliance(f"{_MODULE}._buffers", "puts back a buffer that was replaced", "92_verify", _new),
+    Reliance(f"{_LOADER}._iterator", "the workers that persist", "20_loaders", _loader),
+    Reliance(f"{_LOADER}._base_seed", "their seed", "20_loaders", lambda cls: iter(_loader(cls))),
     Reliance("torch.amp:GradScaler._per_optimizer_states", "whether it has unscaled", "11_parity", lambda c: c("cpu")),
-    Reliance("torch.autograd:Variable._execution_engine.queue_callback", "marks the end of a backward", "60_report"),
+    Reliance("torch.autograd:Variable._execution_engine.queue_callback", "marks the end of a backward", "93_report"),
     Reliance(
-        "torch.distributed:ProcessGroup._get_sequence_number_for_group", "counts others' collectives", "25_losses"
+        "torch.distributed:ProcessGroup._get_sequence_number_for_group", "counts others' collectives", "21_losses"
     ),
-    Reliance("torch:_C.DisableTorchFunction", "reads a tensor past its subclass", "42_verify"),
-    Reliance("torch:ops.aten._cudnn_init_dropout_state", "is left alone when noise is off", "42_verify"),
+    Reliance("torch:_C.DisableTorchFunction", "reads a tensor past its subclass", "92_verify"),
+    Reliance("torch:ops.aten._cudnn_init_dropout_state", "is left alone when noise is off", "92_verify"),
     Reliance("torch:Tensor._backward_hooks", "they must see the sum over the parts", "80_micro_batch"),
     Reliance("torch:Tensor._post_accumulate_grad_hooks", "the same", "80_micro_batch"),
     Reliance("torch.autograd:_is_checkpoint_valid", "whether a backward is for all leaves", "80_micro_batch"),
@@ -140,9 +140,9 @@ TORCH = [
     Reliance("torch.optim:SGD._optimizer_step_post_hooks", "the same", "82_sharded_optimizer", _stepper),
     Reliance("torch:_C._autograd._top_saved_tensors_default_hooks", "shows a model's own checkpoints", "81_recompute"),
     Reliance("torch:_foreach_copy_", "unpacks many small weights in one call", "82_sharded_optimizer"),
-    Reliance("torch.autograd:_engine_run_backward", "is wrapped, to reduce a callback's own backward", "72_own_steps"),
+    Reliance("torch.autograd:_engine_run_backward", "is wrapped, to reduce a callback's own backward", "32_own_steps"),
     *(
-        Reliance(name, reason, "71_global_view")
+        Reliance(name, reason, "30_global_view")
         for name, reason in {
             f"{_MODULE}._call_impl": "is replaced while the script's code runs in a step, to split its calls",
             f"{_MODULE}._compiled_call_impl": "the same, after `Module.compile`",
@@ -167,15 +167,15 @@ TORCH = [
         }.items()
     ),
     Reliance(f"{_MODULE}._parameters", "gives a layer its gathered weights", "85_sharded_model", _new),
-    Reliance("torch:ops.aten._standard_gamma", "a draw that is turned off", "71_global_view"),
-    Reliance("torch:ops.aten._sample_dirichlet", "the same", "71_global_view"),
-    Reliance("torch:_C._functions.AccumulateGrad", "a leaf's node, known by its name", "40_counts"),
+    Reliance("torch:ops.aten._standard_gamma", "a draw that is turned off", "30_global_view"),
+    Reliance("torch:ops.aten._sample_dirichlet", "the same", "30_global_view"),
+    Reliance("torch:_C._functions.AccumulateGrad", "a leaf's node, known by its name", "27_counts"),
     Reliance("threading:_register_atexit", "marks a run as over while threads can start", "55_finished_runs"),
     Reliance(f"{_MODULE}._modules", "a layer's children, among its attributes", "56_state_by_default", _new),
     Reliance("torch:Tensor._is_view", "autograd treats views apart", "10_founding"),
-    Reliance("torch:Tensor._version", "shows a change in place", "27_metrics"),
-    Reliance("torch:ops.aten.add.Tensor._schema", "the names of an operator's arguments", "42_verify"),
-    Reliance("torch.utils._python_dispatch:TorchDispatchMode", "sees each operator", "25_losses"),
+    Reliance("torch:Tensor._version", "shows a change in place", "23_metrics"),
+    Reliance("torch:ops.aten.add.Tensor._schema", "the names of an operator's arguments", "92_verify"),
+    Reliance("torch.utils._python_dispatch:TorchDispatchMode", "sees each operator", "21_losses"),
 ]
 
 # %% ../nbs/api/compatibility.ipynb #3d92ff3f

@@ -23,7 +23,7 @@ import torch
 from fastai.vision.all import Callback, DataLoaders, ProgressCallback, TfmdDL, defaults, set_seed
 from harness import assert_close, rank, start_ranks, succeeded, train_bs, trained
 from torch import nn
-from toys import rows, toy_learner
+from small_learners import rows, toy_learner
 
 
 @dataclass

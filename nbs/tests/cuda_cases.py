@@ -19,7 +19,7 @@ from unittest.mock import patch
 import torch
 import torch.distributed as dist
 from accelerate import InitProcessGroupKwargs
-from cases import announcements, each, fit
+from shared_jobs import announcements, each, fit
 from crashes import rerun
 from fastai.vision.all import SGD, Callback, DataLoaders, GradientClip, Learner, TfmdDL, noop, set_seed
 from fastcore.test import ExceptionExpected
@@ -27,7 +27,7 @@ from harness import *
 from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
-from toys import rows, toy_dls, toy_learner
+from small_learners import rows, toy_dls, toy_learner
 
 CASES = {}
 

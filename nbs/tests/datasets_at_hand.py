@@ -1,5 +1,7 @@
 """Tiny data sets in the shapes that fastai's applications read, made without a download."""
 
+from pathlib import Path
+
 import numpy as np
 import pandas as pd
 from PIL import Image
@@ -22,6 +24,15 @@ def write_digits(path, n=61):
         tags = name + " even" * int(digit % 2 == 0) + " heavy" * int(ink.mean() > 73)
         records.append(dict(image=image, name=name, tags=tags, ink=ink.mean() / 255, x=x, y=y, is_valid=i % 4 == 0))
     return pd.DataFrame(records)
+
+
+def digit_folder(folder, n=60, size=32):
+    "An image folder with a subfolder for each of three digits."
+    digits = load_digits(n_class=3)
+    for i, (image, label) in enumerate(zip(digits.images[:n], digits.target)):
+        Path(folder, str(label)).mkdir(parents=True, exist_ok=True)
+        Image.fromarray((image * 15).astype(np.uint8)).resize((size, size)).save(Path(folder, str(label), f"{i}.png"))
+    return Path(folder)
 
 
 def tumours(n=131):

@@ -10,7 +10,7 @@ from crashes import InFloat64
 from fastai.vision.all import Callback, DataLoaders, GradientAccumulation, TfmdDL
 from harness import context, trained
 from torch import nn
-from toys import toy_learner
+from small_learners import toy_learner
 
 
 class Counts(Callback):

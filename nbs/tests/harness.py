@@ -61,6 +61,10 @@ def context(learn, **options):
     return nullcontext(learn) if is_oracle() else learn.safe_distrib_ctx(**options)
 
 
+def on_ranks(context, *args, **kwargs):
+    return nullcontext() if is_oracle() else context(*args, **kwargs)
+
+
 def skip(reason):
     "Skip this case under pytest. nbdev-test has no skips, so there it warns and returns, and the caller must stop."
     if "PYTEST_CURRENT_TEST" in os.environ:

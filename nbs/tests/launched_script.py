@@ -1,9 +1,9 @@
 """A user's script, for each launcher to start. Each rank writes what it got to `rank-R.pt`."""
 
-from basics import mixed_precision_on_cpu
+from precision import mixed_precision_on_cpu
 from fastai.vision.all import *
 from harness import context, is_oracle, trained
-from toys import SpareHead, rows, toy_learner
+from small_learners import SpareHead, rows, toy_learner
 
 if not is_oracle():
     from fastai_ddp_safe.all import *

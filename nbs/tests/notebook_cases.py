@@ -5,6 +5,7 @@ In a folder named `tests`, a cell's directives say what it is:
     #| case: name   One case. It runs in a copy of the set-up's namespace, so no other case sees its names.
                     The objects are shared, and a set-up function sees the set-up's names alone.
     #| quick        The case is in the quick subset.
+    #| slow         The case takes more than a few seconds, and only `make test-all` runs it.
     #| teardown     Runs after the notebook's last selected case, however the cases went.
 
 A case that is turned off, by `#| eval: false` or `#| notest`, counts as skipped.
@@ -29,7 +30,7 @@ from nbdev.config import get_config
 from nbdev.process import NBProcessor
 from nbdev.test import nb_test_cells
 
-DIRECTIVES = {"case", "quick", "teardown", "eval", "notest", "hide"}
+DIRECTIVES = {"case", "quick", "slow", "teardown", "eval", "notest", "hide"}
 DEFINITIONS = ast.Import, ast.ImportFrom, ast.FunctionDef, ast.ClassDef, ast.Assign, ast.AnnAssign
 CHECKS_OR_LAUNCHES = re.compile(
     r"(assert|test|run|start)_\w+|run|Job|same_as_one_process|on_two_nodes|output_of|command"
@@ -39,6 +40,7 @@ CHECKS_OR_LAUNCHES = re.compile(
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "quick: in the quick subset")
+    config.addinivalue_line("markers", "slow: left to `make test-all`")
 
 
 def pytest_collect_file(file_path, parent):
@@ -86,7 +88,7 @@ class CaseNotebook(pytest.File):
                 yield self.mistake(cell, f"needs a name of its own that is an identifier, not {name!r}")
                 continue
             names.add(name)
-            yield Case.from_parent(self, name=name, cell=cell, quick="quick" in cell.directives_)
+            yield Case.from_parent(self, name=name, cell=cell, marks=cell.directives_)
 
     def left_out(self, running):
         "Nothing may go unrun in silence: a case that is turned off, or a directive that is mistyped."
@@ -95,13 +97,13 @@ class CaseNotebook(pytest.File):
             if unknown := directives.keys() - DIRECTIVES:
                 yield self.mistake(cell, f"has the unknown directive `{unknown.pop()}`")
             elif "case" in directives and cell.idx_ not in running:
-                case = Case.from_parent(self, name=directives["case"], cell=cell, quick="quick" in directives)
+                case = Case.from_parent(self, name=directives["case"], cell=cell, marks=directives)
                 case.add_marker(pytest.mark.skip(reason="the notebook turns it off"))
                 yield case
 
     def mistake(self, cell, problem):
         message = f"This cell {problem}.\n\n{cell.source}"
-        return Mistake.from_parent(self, name=f"cell-{cell.idx_}", message=message, quick=True)
+        return Mistake.from_parent(self, name=f"cell-{cell.idx_}", message=message, marks=["quick"])
 
     def setup(self):
         self.shared, self.pending, self.failure = ModuleType("__main__"), list(self.setups), None
@@ -139,10 +141,10 @@ class CaseNotebook(pytest.File):
 class NotebookItem(pytest.Item):
     "Reports a failure with Python's own traceback, less pytest's frames."
 
-    def __init__(self, *, quick, **options):
+    def __init__(self, *, marks, **options):
         super().__init__(**options)
-        if quick:
-            self.add_marker("quick")
+        for mark in {"quick", "slow"}.intersection(marks):
+            self.add_marker(mark)
 
     def reportinfo(self):
         return self.path, 0, f"{self.path.name}::{self.name}"
@@ -175,14 +177,15 @@ class Mistake(NotebookItem):
 
 
 class PlainNotebook(pytest.File):
-    "A notebook of the source or the manual. Those of the source are in the quick subset."
+    "A notebook of the source or the manual. Those of the source are quick, and the tutorials are slow."
 
     def collect(self):
         flags = get_config(self.path.parent).tst_flags.split()
         cells = nb_test_cells(self.path, skip_flags=flags)
         if any(cell.source.strip() for cell in cells):
-            quick = any("export" in cell.directives_ for cell in cells)
-            yield WholeNotebook.from_parent(self, name="all_cells", flags=flags, quick=quick)
+            is_source = any("export" in cell.directives_ for cell in cells)
+            marks = ["quick"] if is_source else ["slow"] if self.path.parent.name == "tutorials" else []
+            yield WholeNotebook.from_parent(self, name="all_cells", flags=flags, marks=marks)
 
 
 class WholeNotebook(NotebookItem):

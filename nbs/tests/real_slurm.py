@@ -41,7 +41,7 @@ import torch
 from fastai.callback.core import Callback
 import fastai_ddp_safe
 from harness import rank, trained
-from toys import toy_learner
+from small_learners import toy_learner
 
 # The first run of the batch job is too slow for its time limit
 pause = 10 * ("IN_A_BATCH_JOB" in os.environ and "SLURM_RESTART_COUNT" not in os.environ)
@@ -55,7 +55,7 @@ torch.save(trained(learn)["state"], f"result-{os.environ['SLURM_JOB_ID']}-{rank(
 SWEEP = """
 import fastai_ddp_safe
 from harness import rank
-from toys import toy_learner
+from small_learners import toy_learner
 toy_learner().save(f"task{rank()}")
 """
 
