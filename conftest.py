@@ -17,4 +17,5 @@ SLOWEST = "91_cuda 73_safe_launch 85_sharded_model 41_waiting 54_resume_torchrun
 
 def pytest_collection_modifyitems(items):
     places = {name: place for place, name in enumerate(SLOWEST)}
-    items.sort(key=lambda item: (item.path.parent.name not in ("tests", "tutorials"), places.get(item.path.stem, len(places))))
+    long = "tests", "tutorials"
+    items.sort(key=lambda item: (item.path.parent.name not in long, places.get(item.path.stem, len(places))))

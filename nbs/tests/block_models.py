@@ -1,10 +1,10 @@
 """Small float64 learners whose models are stacks of blocks, for the options that save memory."""
 
 import torch
-from precision import in_float64
 from harness import assert_close, context, run_oracle, run_ranks, trained
-from torch import nn
+from precision import in_float64
 from small_learners import toy_dls, toy_learner
+from torch import nn
 
 
 class Block(nn.Module):

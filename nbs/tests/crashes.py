@@ -22,8 +22,8 @@ import numpy as np
 import torch
 from fastai.vision.all import Callback, DataLoaders, ProgressCallback, TfmdDL, defaults, set_seed
 from harness import assert_close, rank, start_ranks, succeeded, train_bs, trained
-from torch import nn
 from small_learners import rows, toy_learner
+from torch import nn
 
 
 @dataclass

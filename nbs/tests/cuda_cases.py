@@ -19,15 +19,15 @@ from unittest.mock import patch
 import torch
 import torch.distributed as dist
 from accelerate import InitProcessGroupKwargs
-from shared_jobs import announcements, each, fit
 from crashes import rerun
 from fastai.vision.all import SGD, Callback, DataLoaders, GradientClip, Learner, TfmdDL, noop, set_seed
 from fastcore.test import ExceptionExpected
 from harness import *
+from shared_jobs import announcements, each, fit
+from small_learners import rows, toy_dls, toy_learner
 from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
-from small_learners import rows, toy_dls, toy_learner
 
 CASES = {}
 

@@ -11,7 +11,7 @@ from unittest.mock import patch
 
 import torch
 import torch.nn.functional as F
-from precision import in_float64
+from exactness import learner, per_rank, split_fit, warnings_of
 from fastai.vision.all import (
     Callback,
     CancelBatchException,
@@ -26,10 +26,10 @@ from fastai.vision.all import (
     hook_output,
     set_seed,
 )
-from exactness import learner, per_rank, split_fit, warnings_of
 from harness import assert_close, is_oracle, rank, run_oracle, run_ranks
-from torch import nn
+from precision import in_float64
 from small_learners import rows
+from torch import nn
 
 
 class Apply(nn.Module):

@@ -7,11 +7,11 @@ from contextlib import nullcontext
 from functools import partial
 from unittest.mock import patch
 
-from shared_jobs import announcements, each, fit
 from fastai.vision.all import SGD, CrossEntropyLossFlat, DataLoaders, Learner, TfmdDL
 from harness import is_oracle, job_sizes, n_ranks, same_as_one_process
-from torch import nn
+from shared_jobs import announcements, each, fit
 from small_learners import rows, toy_model
+from torch import nn
 
 
 def split_dls(train, valid, bs=8, shuffle=True, **options):

@@ -18,8 +18,8 @@ import torch
 from fastai.callback.core import Callback
 from fastai.data.core import DataLoaders, TfmdDL
 from harness import HERE, ROOT, _child, _forks, context, launcher_env, rank, reserved_port, train_bs
-from torch.distributed.launcher.api import LaunchConfig, elastic_launch
 from small_learners import rows
+from torch.distributed.launcher.api import LaunchConfig, elastic_launch
 
 PREFIX = "fastai_ddp_safe: "
 

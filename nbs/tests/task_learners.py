@@ -13,8 +13,8 @@ from fastai.vision.all import (
     TfmdDL,
 )
 from harness import train_bs
-from torch import nn
 from small_learners import rows, toy_learner
+from torch import nn
 
 
 def dls_of(train, valid, bs=4, shuffle=True):
