@@ -1,6 +1,7 @@
 """The public names. Whatever else the modules hold may change between releases."""
 
 import sys
+from types import ModuleType
 
 from . import compatibility  # noqa: F401  (first, since the others rely on what it checks)
 from .basics.user_code import per_rank
@@ -31,10 +32,22 @@ _MOVED = {
     "session": "comm.process_groups",
     "steps": "parallel.gather_batch",
     "comm.callbacks": "comm.rank0",
+    "comm.collectives": "comm.world",
     "comm.devices": "cluster.placement",
     "parallel.gather": "parallel.gather_batch",
 }
 sys.modules.update({f"fastai_ddp_safe.{old}": sys.modules[f"fastai_ddp_safe.{new}"] for old, new in _MOVED.items()})
+
+
+class _Discarded:
+    "Stands for the timer of a finished fit, which 0.2 exported along with a `rank0_only` function."
+
+    def __init__(self, *_: object):
+        pass
+
+
+sys.modules["fastai_ddp_safe.cluster.timing"] = _timing = ModuleType("fastai_ddp_safe.cluster.timing")
+vars(_timing).update(dict.fromkeys(("StepTimer", "HostClock", "StepTimes", "_Step", "_Estimate"), _Discarded))
 
 shorten_tracebacks()
 prepare_process()

@@ -72,8 +72,8 @@ class Progress:
         return f" at epoch {self.epoch}, " + ("in validation" if self.validating else f"step {self.step or 0}")
 
     def start_waiting(self) -> None:
-        self.voting = True
         self.waits.start()
+        self.voting = True
 
     def stop_waiting(self) -> None:
         self.waits.stop()

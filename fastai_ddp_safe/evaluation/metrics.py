@@ -6,6 +6,7 @@
 __all__ = ['mergeable_state', 'in_batch_order', 'added', 'BatchView', 'owners_batch']
 
 # %% ../../nbs/api/evaluation/10_metrics.ipynb #bc34325e
+from collections import deque
 from collections.abc import Callable
 from numbers import Number
 from typing import Any
@@ -53,7 +54,8 @@ def added(parts: list) -> Any:
 
 # %% ../../nbs/api/evaluation/10_metrics.ipynb #dfdeb466
 def _is_data(value: Any) -> bool:
-    return all(leaf is None or isinstance(leaf, (Tensor, np.ndarray, Number, str)) for leaf in leaves(value))
+    kinds = Tensor, np.ndarray, Number, str, type(None)
+    return all(_is_data(list(leaf)) if isinstance(leaf, deque) else isinstance(leaf, kinds) for leaf in leaves(value))
 
 
 class _Absent:

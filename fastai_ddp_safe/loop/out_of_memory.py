@@ -48,7 +48,8 @@ def usage(learn: Learner) -> Usage:
     params = list(learn.model.parameters())
     state = tensors_in(read_entries(learn.opt)) if learn.opt else []
     known = size([*params, *learn.model.buffers()]), size(p.grad for p in params if p.grad is not None), size(state)
-    return Usage(*known, max(torch.cuda.memory_allocated() - sum(known), 0))
+    allocated = torch.cuda.memory_allocated(next((p.device for p in params if p.is_cuda), None))
+    return Usage(*known, max(allocated - sum(known), 0))
 
 # %% ../../nbs/api/loop/14_out_of_memory.ipynb #1bbf3f96
 def _fewer_activations(learn: Learner, options: Options) -> str:

@@ -67,7 +67,8 @@ class StepTimer:
 
     def _settle_gpu(self) -> float:
         start = time.perf_counter()
-        torch.cuda.current_stream(self.device).synchronize()
+        with suppress(torch.AcceleratorError):  # the step raises that itself, and its vote must still be cast
+            torch.cuda.current_stream(self.device).synchronize()
         return _STRIDE * (time.perf_counter() - start)
 
     @contextmanager
@@ -77,7 +78,7 @@ class StepTimer:
         self.loading, self.waiting_for_data = self.loading + loading, self.waiting_for_data + early
         self.first_batches += loading if self.is_first else 0
         self.steps, self.is_first = self.steps + 1, False
-        is_sampled = self.device.type == "cuda" and self.steps % _STRIDE == 2
+        is_sampled = self.device.type == "cuda" and self.steps % _STRIDE == 0
         try:
             with replacing(self.waits, "settle", self._settle_gpu if is_sampled else float):
                 yield

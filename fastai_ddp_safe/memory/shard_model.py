@@ -204,6 +204,7 @@ class ShardedModel(Replication):
         super().start_batch()
         self.division.gathering.mend()
         self.division.gathering.calls.clear()
+        self.division.exchange.addressed.clear()
 
     @contextmanager
     def whole_model(self) -> Iterator[torch.device]:

@@ -55,7 +55,7 @@ class Shard(Sharded):
         )
 
     def data_ptr(self) -> int:
-        "The address of a whole copy, which lasts until the optimizer is next called. C code would read past the rows."
+        "The address of a whole copy, which lasts until the next batch or step. C code would read past the rows."
         if isinstance(self, nn.Parameter) and not self.is_cpu and not self.rows.exchange.stepping:
             return super().data_ptr()  # cuDNN's recurrent layers compare addresses
         if isinstance(self, nn.Parameter) or self.rows.exchange.stepping:
@@ -63,7 +63,10 @@ class Shard(Sharded):
                 'With `shard="model"`, the memory of a parameter holds some rows only. Pass `p.detach()` to read it. '
                 'For code that writes to that memory, use `shard="optimizer"`.'
             )
-        return self.rows.exchange.addressed.setdefault(self.rows, _copy_of(self.rows).clone()).data_ptr()
+        addressed, whole = self.rows.exchange.addressed, _copy_of(self.rows)
+        if self.rows not in addressed:
+            addressed[self.rows] = whole.clone()  # without the padding
+        return addressed[self.rows].data_ptr()
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         return on_host(self).__reduce_ex__(protocol)

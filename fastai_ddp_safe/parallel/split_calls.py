@@ -296,7 +296,7 @@ class SplitCalls:
             self.layers.take_on({type(module).__name__: module})
         args, kwargs = own = view.own_part(arguments, rows.cuts)
         copies = _copies_of_wholes(arguments, own, rows.splits)
-        with view.on_slice():
+        with view.on_slice(only_torch_draws=isinstance(verdict, Findings)):
             output = forward(*args, **kwargs)
         for whole, copy, version, split in copies:
             if copy._version != version:  # as after an activation in place

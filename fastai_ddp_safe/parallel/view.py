@@ -27,7 +27,7 @@ from ..basics.rows import is_row_list
 from ..basics.sandbox import storage_of
 from ..basics.tensors import Sharded
 from ..comm.process_groups import active_world
-from ..comm.randomness import own_streams
+from ..comm.randomness import own_streams, own_torch_streams
 from ..comm.world import World
 from .joining import Joiner, has_axes
 from .operators import CASTS, FROM_THE_MASK, Operation, Rule, is_in_place, rule_for
@@ -115,8 +115,8 @@ class GlobalView:
                 self._spans.append((range(first, torch.autograd._get_sequence_nr()), mode))
 
     @contextmanager
-    def on_slice(self) -> Iterator[None]:
-        with self.in_mode(Mode.SLICE), own_streams(self.world):
+    def on_slice(self, only_torch_draws: bool = False) -> Iterator[None]:
+        with self.in_mode(Mode.SLICE), (own_torch_streams if only_torch_draws else own_streams)(self.world):
             yield
 
     @contextmanager
@@ -343,7 +343,7 @@ def _apply(view: GlobalView, name: str, func: Callable, args: tuple, kwargs: dic
             break
     view.store.operations += not rule.is_view
     own_args, own_kwargs = _own_arguments(call, rule)
-    with own_streams(view.world) if name == "dropout" else nullcontext():
+    with own_torch_streams(view.world) if name == "dropout" else nullcontext():
         own = rule.run(func, *own_args, **own_kwargs) if rule.run else func(*own_args, **own_kwargs)
     with _past_subclasses():
         return args[0] if is_in_place(call) else _as_slices(view, func, call, rule, shares, own)

@@ -120,10 +120,13 @@ def advice():
 
     def advise():
         from fastai_ddp_safe.cluster.placement import placement, warn_of_mixed_gpus
-        from fastai_ddp_safe.diagnostics.report import RankSpeed, diagnose
+        from fastai_ddp_safe.diagnostics.report import RankFacts, diagnose
+        from fastai_ddp_safe.loop.out_of_memory import usage
         from fastai_ddp_safe.loop.timer import peak_memory
 
-        here = RankSpeed("here", placement(torch.device("cuda", 0)).model, 0, 1, 9, 0)
+        learn, kept = toy_learner(model=nn.Linear(6, 3).cuda()), torch.ones(1000, device="cuda:0")
+        assert usage(learn).weights == 84 and usage(learn).activations >= kept.nbytes
+        here = RankFacts("here", placement(torch.device("cuda", 0)).model, 0, 1, 9, 0)
         other = here._replace(host="other", device="an older model")
         assert "NCCL_SOCKET_IFNAME" in diagnose([here, other], 1)[1]
         assert "CUDA_VISIBLE_DEVICES" in diagnose([here, other._replace(computing=10, waiting=0)], 1)[1]
@@ -433,7 +436,7 @@ def same_exchanges():
             learn = toy_learner(toy_dls(54), cbs=Callback(after_loss=lambda cb: cb.pred.std()))
             with context(learn, **options):
                 before = (progress := learn.safe_distributed_trainer.loop.world.progress).position
-                learn.fit(2)
+                learn.fit(3)  # more than 17 steps, of which one times the GPU's exchanges
                 counts.append((progress.position.votes - before.votes, progress.position.calls - before.calls))
         return counts
 
