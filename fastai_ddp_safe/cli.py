@@ -124,6 +124,7 @@ def _torchrun_arguments(options: argparse.Namespace, port: int, arguments: Seque
 
 # %% ../nbs/api/cli.ipynb #a9065978
 def run(options: argparse.Namespace, port: int, arguments: Sequence[str]) -> int:
+    "Start the ranks with torchrun, and give the command's exit code."
     if options.nproc > 1:
         os.environ.setdefault("OMP_NUM_THREADS", "1")  # as torchrun would, with a banner
     os.environ["PYTHONHASHSEED"] = hash_seed(os.environ)

@@ -161,7 +161,9 @@ def _held_modules(prefix: str, holder: Any) -> dict[str, nn.Module]:
 def learner_modules(learn: Learner, callbacks: bool = False) -> dict[str, nn.Module]:
     "The model and the modules of the loss; with `callbacks`, those that callbacks hold too."
     modules = _held_modules("model", learn.model) | _held_modules("loss_func", learn.loss_func)
-    for i, cb in enumerate(learn.cbs if callbacks else ()):
+    if not callbacks:
+        return modules
+    for i, cb in enumerate(learn.cbs):
         namesakes = sum(other.name == cb.name for other in learn.cbs[:i])
         modules |= _held_modules(f"{cb.name}.{namesakes}" if namesakes else cb.name, cb)
     return modules

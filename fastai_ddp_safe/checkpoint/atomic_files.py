@@ -188,7 +188,7 @@ def _was_cut_short(path: Path) -> bool:
 
 def _refuse_older_file(path: Path, is_due: bool) -> None:
     "Raise if the folder shows that rank 0's save failed."
-    if _was_cut_short(path) or (is_due and not _is_from_this_job(path)):
+    if _was_cut_short(path) or (is_due and path.exists() and not _is_from_this_job(path)):
         raise _not_saved(path, "See rank 0's output.")
 
 # %% ../../nbs/api/checkpoint/10_atomic_files.ipynb #8586ec35

@@ -4,7 +4,7 @@
 
 # %% auto #0
 __all__ = ['checkpoint_name', 'start_name', 'fit_of', 'checkpoints_in', 'final_name', 'learner_folders', 'fits_in', 'aside_name',
-           'content_key', 'OptimizerShards', 'Catalog']
+           'content_key', 'ShardStore', 'Catalog']
 
 # %% ../../nbs/api/checkpoint/53_catalog.ipynb #41b20b49
 import hashlib
@@ -73,6 +73,7 @@ def aside_name(kind: str) -> str:
 
 # %% ../../nbs/api/checkpoint/53_catalog.ipynb #9731ac14
 def content_key(t: Tensor) -> str:
+    "A name for `t` that follows from its values."
     data = t.contiguous().view(-1).view(torch.uint8).numpy().data
     return hashlib.sha256(f"{t.dtype} {t.shape} {hashlib.sha256(data).hexdigest()}".encode()).hexdigest()[:32]
 
@@ -97,7 +98,7 @@ def _shards_of(folder: Folder, name: str, version: str) -> dict[str, list[str]] 
         return {}
 
 
-class OptimizerShards:
+class ShardStore:
     "The shards of a folder. It refers only to one that it has written itself, or has found whole."
 
     def __init__(self, folder: Folder):
@@ -145,7 +146,7 @@ class Catalog:
     "The files of one fit. Only rank 0 changes them, and only while it holds the folder's lock."
 
     def __init__(self, folder: Folder, fit: int, keep: int = 2):
-        self.folder, self.fit, self.keep, self.shards = folder, fit, keep, OptimizerShards(folder)
+        self.folder, self.fit, self.keep, self.shards = folder, fit, keep, ShardStore(folder)
 
     def write(self, name: str, checkpoint: dict[str, Any]) -> None:
         weights, shards = checkpoint["shared"]["weights"], dict[str, list[str]]()

@@ -186,6 +186,7 @@ def decode(value: Any, device: torch.device | str = "cpu") -> Any:
 
 # %% ../../nbs/api/checkpoint/20_encoding.ipynb #e72fe755
 def encodable(attributes: Mapping[str, Any]) -> dict[str, Any]:
+    "Those of `attributes` that a checkpoint can hold."
     kept = {}
     for name, value in attributes.items():
         with suppress(TypeError, RecursionError):
@@ -195,6 +196,7 @@ def encodable(attributes: Mapping[str, Any]) -> dict[str, Any]:
 
 # %% ../../nbs/api/checkpoint/20_encoding.ipynb #f129bf6a
 def substitute(tree: Any, replace: Callable[[Any], Any], kind: str | None = None) -> Any:
+    "An encoded `tree` with `replace` applied to each tensor, or else to each entry of that `kind`."
     if isinstance(tree, dict):
         if kind and tree.get("__type__") == kind:
             return replace(tree)

@@ -42,6 +42,7 @@ class TooNew(ValueError):
 
 # %% ../../nbs/api/checkpoint/52_format.ipynb #6de87ca8
 def write_file(folder: Folder, name: str, value: dict[str, Any]) -> None:
+    "Save `value` whole or not at all, with a checksum for each part."
     checksums = torch.serialization.get_crc32_options()
     torch.serialization.set_crc32_options(True)
     try:
@@ -83,6 +84,7 @@ def _foreign(place: Folder) -> ValueError:
 
 
 def read_file(folder: Folder, name: str, whole: bool = True, tensors: bool = True) -> Any:
+    "Load a file with no pickled code. `whole` verifies its checksums, and without `tensors` their values are skipped."
     with folder.reading(name, whole or tensors) as file:
         if not _is_whole(file, whole):
             raise Damaged(f"{folder / name} is damaged")

@@ -192,6 +192,7 @@ GLOBAL_BATCH, PARAMETER_GROUPS = "schedule: global batch size", "schedule: param
 
 
 def optimizer_fingerprint(learn: Learner) -> dict[str, str]:
+    "What must be the same for an optimizer to take another's state."
     groups = [len(group) for group in learn.opt.param_lists]
     return {"schedule: optimizer": _optimizer_name(learn.opt), PARAMETER_GROUPS: str(groups)}
 

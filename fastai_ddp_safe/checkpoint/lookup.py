@@ -70,6 +70,7 @@ def _send_file(world: World, folder: Folder, name: str, source: int) -> None:
 
 # %% ../../nbs/api/checkpoint/56_lookup.ipynb #82e3078d
 def fetch_from_other_machines(world: World, catalog: Catalog) -> None:
+    "On all ranks: bring rank 0 the fit's newest checkpoint, if that is on another machine's own disk."
     if world.size == 1 or catalog.folder.fs is not None:
         return
     try:

@@ -76,6 +76,7 @@ def take_part(world: World, snapshot: dict[str, Any]) -> ShardFile:
 
 # %% ../../nbs/api/checkpoint/53_shard_files.ipynb #ed670d60
 def tell(part: ShardFile, **note: Any) -> None:
+    "Leave rank 0 a note on how the write of `part` is going."
     lasting_store(process.timeout).set(f"part/{part.token}/{part.rank}", json.dumps(note))
 
 

@@ -24,6 +24,7 @@ from fastai_ddp_safe.checkpoint.components import (
     Loaders,
     OptimizerState,
     RandomStreams,
+    Stateful,
     StrategyState,
     Transforms,
     Weights,
@@ -32,7 +33,6 @@ from .encoding import decode, encode, substitute
 from .loop_state import LoopState
 from ..comm.world import World
 from ..data.sampling import spread
-from ..parallel.strategy import Stateful
 
 # %% ../../nbs/api/checkpoint/34_snapshots.ipynb #4f67313d
 @dataclass

@@ -185,6 +185,7 @@ def locate(given: str | os.PathLike) -> Folder:
 
 
 def checkpoint_folder(given: str | os.PathLike) -> Folder:
+    "The place of a `checkpoint_dir`, which must not be a file."
     folder = locate(given)
     if folder.fs is None and os.path.isfile(folder.path):
         raise ValueError(f"`checkpoint_dir` must be a folder, but {folder.path} is a file.")

@@ -68,6 +68,7 @@ def job_size() -> int:
 # %% ../../nbs/api/cluster/10_environment.ipynb #b25d25cd
 @contextmanager
 def as_rank_zero() -> Iterator[None]:
+    "Inside, fastai takes this process for rank 0."
     rank, os.environ["RANK"] = os.environ["RANK"], "0"
     try:
         yield

@@ -23,7 +23,7 @@ from .votes import Voter
 
 # %% ../../nbs/api/comm/30_world.ipynb #67859324
 _SMALL = 2**18  # elements in all, below which `exchange` beats gloo's ring
-_PROBE_TAG = 1
+_PROBE_TAG, _VALUE_TAG = 1, 3
 # Into one tensor, since a list takes a copy for each rank. Older torch has only the second name.
 _all_gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
 _reduce_scatter = getattr(dist, "reduce_scatter_single", None) or dist.reduce_scatter_tensor
@@ -91,31 +91,34 @@ class World(Voter):
 
     def gather(self, doing: str, value: Any) -> list[Any]:
         "Every rank's `value` on rank 0; nothing on the others."
-        data = pack(value) if self.rank else torch.empty(0, device="cpu")
-        (sizes,) = self.vote(doing, len(data))
-        if self.rank:
-            with self.talking():
-                dist.send(data, 0, self.control)
-            return []
-        return [value, *(unpack(self._receive(int(sizes[r]), r)) for r in range(1, self.size))]
+        if self.rank == 0:
+            self.vote(doing)
+            return [value, *map(self.receive, range(1, self.size))]
+        data = pack(value)
+        self.vote(doing)
+        self.send(data, 0)
+        return []
 
     def scatter(self, doing: str, values: Sequence[Any]) -> Any:
         "This rank's item of rank 0's `values`."
         packed = [pack(value) for value in values[1:]] if self.rank == 0 else []
         self.vote(doing)
-        if self.rank:
-            return unpack(self._receive(int(self._receive(8, 0).view(torch.int64)), 0))
-        with self.talking():
-            for rank, data in enumerate(packed, 1):
-                dist.send(torch.tensor([len(data)], device="cpu"), rank, self.control)
-                dist.send(data, rank, self.control)
-        return values[0]
+        for rank, data in enumerate(packed, 1):
+            self.send(data, rank)
+        return self.receive(0) if self.rank else values[0]
 
-    def _receive(self, size: int, source: int) -> Tensor:
-        data = torch.empty(size, dtype=torch.uint8, device="cpu")
+    def send(self, data: Tensor, rank: int) -> None:
+        "Pass a packed value to `rank`, which is about to `receive` it."
         with self.talking():
-            dist.recv(data, source, self.control)
-        return data
+            for message in (torch.tensor([len(data)], device="cpu"), data):
+                dist.send(message, rank, self.control, _VALUE_TAG)
+
+    def receive(self, rank: int) -> Any:
+        "The value that `rank` sends."
+        with self.talking():
+            dist.recv(size := torch.zeros(1, dtype=torch.int64, device="cpu"), rank, self.control, _VALUE_TAG)
+            dist.recv(data := torch.empty(int(size), dtype=torch.uint8, device="cpu"), rank, self.control, _VALUE_TAG)
+        return unpack(data)
 
     def count_call(self, label: int = 0) -> None:
         votes, calls, call_digest = self.progress.position
@@ -155,36 +158,17 @@ class World(Voter):
             dist.all_reduce(t, group=self.group)
         return t
 
-    def _swap(self, tag: int, outgoing: Sequence[Tensor], incoming: Sequence[Tensor]) -> None:
-        "One tensor to and from each other rank, with no copy. gloo's own collectives make two."
-        group: Any = self.group
-        others = [(self.rank + i) % self.size for i in range(1, self.size)]
-        arrivals = [group.recv([incoming[rank]], rank, tag) for rank in others]
-        for work in [group.send([outgoing[rank]], rank, tag) for rank in others] + arrivals:
-            work.wait()
-
     def all_gather_rows(self, label: str, rows: Tensor) -> None:
         "Each rank has filled its own row of the contiguous `rows`. Fill the others."
-        tag = self._begin(label, rows)
+        self._begin(label, rows)
         with self.talking():
-            if rows.device.type == "cpu":
-                self._swap(tag, [rows[self.rank]] * self.size, rows.unbind())
-            else:
-                _all_gather(rows.view(-1), rows[self.rank], self.group)
+            _all_gather(rows.view(-1), rows[self.rank], self.group)
 
     def reduce_scatter(self, label: str, rows: Tensor, total: Tensor) -> None:
         "Set `total` to the sum of this rank's row in every rank's contiguous `rows`."
-        if rows.device.type == "cpu":
-            theirs = [total, *(torch.empty_like(total) for _ in range(self.size - 2))]
-            tag = self._begin(label, rows)
-            with self.talking():
-                self._swap(tag, rows.unbind(), [*theirs[: self.rank], total, *theirs[self.rank :]])
-            for part in (*theirs[1:], rows[self.rank]):
-                total += part
-        else:
-            self._begin(label, rows)
-            with self.talking():
-                _reduce_scatter(total, rows.view(-1), group=self.group)
+        self._begin(label, rows)
+        with self.talking():
+            _reduce_scatter(total, rows.view(-1), group=self.group)
 
     def broadcast_tensor(self, label: str, t: Tensor, source: int = 0) -> None:
         "Set `t` to its value on rank `source`."

@@ -24,7 +24,7 @@ from ..basics.sandbox import Sandbox
 from ..basics.tensors import plain
 from ..comm.world import World
 from .fingerprints import SET_ORDER, evenly_spaced
-from .global_batch import unwrapped
+from .global_batch import unwrapped, worker_settings
 from .loading import Fetcher
 from .sampling import Plan, item_generators
 
@@ -59,7 +59,7 @@ def _loads(dl: Any, plan: Plan, times: int) -> Iterator[Numbers]:
     spread = [plan.batches[i] for i in evenly_spaced(len(plan.batches), _ITEMS)]
     rows = [index for batch in spread for index in batch]
     sample, tries = _Sample(dl), [[rows[i] for i in evenly_spaced(len(rows), _ITEMS)]] * times
-    owner = dl.fake_l if isinstance(dl, DataLoader) else dl
+    owner = worker_settings(dl)
     if not owner.num_workers:
         return map(sample.__getitem__, tries)
     worker: dict[str, Any] = dict(num_workers=1, worker_init_fn=sample.start_worker, generator=torch.Generator())

@@ -33,7 +33,7 @@ from ..comm.process_groups import active_world
 from ..comm.randomness import own_streams
 from ..comm.world import World
 from .collation import Collation, Seams, check_collation, has_own_collation, may_pad
-from .global_batch import unwrapped
+from .global_batch import unwrapped, worker_settings
 from .padding import are_padded_apart, outline_of, padded_as_whole
 from .sampling import BatchRequest, item_generators, keeps_workers
 
@@ -56,7 +56,7 @@ class Fetcher(torch_data.Dataset):
 
     def start_worker(self, worker: int) -> None:
         "Show the user's code the `get_worker_info` that it knows."
-        owner = self.dl.fake_l if isinstance(self.dl, DataLoader) else self.dl
+        owner = worker_settings(self.dl)
         object.__setattr__(torch_data.get_worker_info(), "dataset", owner.dataset)
         (owner.worker_init_fn or noop)(worker)
 
@@ -93,7 +93,7 @@ class Fetcher(torch_data.Dataset):
 # %% ../../nbs/api/data/40_loading.ipynb #d84c35a0
 def _runner(dl: Any, jobs: list[Job]) -> torch_data.DataLoader:
     "A torch loader that does `jobs` with the workers and pinning that `dl` asks for."
-    owner, world = dl.fake_l if isinstance(dl, DataLoader) else dl, active_world()
+    owner, world = worker_settings(dl), active_world()
     fetcher = Fetcher(dl, () if world and world.progress.validating else item_generators(dl).values())
     options = {name: getattr(owner, name) for name in ("num_workers", "pin_memory", "timeout")}
     if owner.num_workers:
@@ -108,7 +108,7 @@ _kept_runners: WeakKeyDictionary = WeakKeyDictionary()
 
 
 def _fetch(dl: Any, due: Iterator[Job]) -> Iterator[dict[str, Any]]:
-    owner = dl.fake_l if isinstance(dl, DataLoader) else dl
+    owner = worker_settings(dl)
     if not (owner.num_workers or owner.pin_memory) or not (jobs := list(due)):
         return map(Fetcher(dl).__getitem__, due)
     if not keeps_workers(dl):
@@ -250,7 +250,7 @@ def load_slices(dl: Any, requests: list[BatchRequest], seed: int, world: World) 
         return
     dl, found = unwrapped(dl), Collation()
     checked = requests[0] if requests and has_own_collation(dl) else None
-    pads, has_workers = checked is not None and may_pad(dl), getattr(dl, "fake_l", dl).num_workers > 0
+    pads, has_workers = checked is not None and may_pad(dl), worker_settings(dl).num_workers > 0
     with closing(_fetched(dl, requests, seed, world.rank, checked)) as fetching:  # type: ignore[type-var]
         for request in requests:
             with nullcontext() if has_workers else own_streams(world):  # a worker has its own

@@ -181,6 +181,7 @@ class BatchRequest(NamedTuple):
 
 
 def cut_plan(plan: Plan, dl: Any, world: World) -> list[BatchRequest]:
+    "What this rank loads for each step. A batch with fewer rows than ranks is loaded whole."
     group, requests = getattr(dl, "group", 1) if isinstance(dl, Grouped) else 1, []
     cuts_of = cache(partial(spread, ranks=world.size))
     for number, batches in enumerate(chunked(plan.batches, group, drops_last(unwrapped(dl)))):

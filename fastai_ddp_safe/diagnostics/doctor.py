@@ -113,7 +113,8 @@ def _weights_after_a_fit(options: dict[str, Any], **loading: Any) -> Tensor:
 
 # %% ../../nbs/api/diagnostics/40_doctor.ipynb #e7a5fef8
 def _loader_workers(options: dict[str, Any], pinned: bool) -> Finding:
-    what = f"loader workers started by {multiprocessing.get_start_method()}{', with pinned memory' * pinned}"
+    memory = ", with pinned memory" if pinned else ""
+    what = f"loader workers started by {multiprocessing.get_start_method()}{memory}"
     fix = "Enlarge /dev/shm, and the limits on processes and locked memory (`ulimit -u -l`), or pass `num_workers=0`."
     try:
         plain = _weights_after_a_fit(options, num_workers=0)

@@ -46,6 +46,7 @@ _LEFT_OUT += (NonNativeMixedPrecision, ModelToHalf)  # type: ignore[assignment]
 
 @contextmanager
 def kept_loaders(learn: Learner, device: torch.device) -> Iterator[None]:
+    "Afterwards the loaders and the random streams will draw what they would have drawn."
     states = [(dl, loader_state(dl)) for dl in learn.dls.loaders]
     try:
         with kept_random_state(device):

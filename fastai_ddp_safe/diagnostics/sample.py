@@ -73,6 +73,7 @@ def _twice(rows: int, collate: Callable[[list[int]], Any], after_batch: Callable
 
 # %% ../../nbs/api/diagnostics/15_sample.ipynb #14faa3b6
 def sample_loader(dl: Any, items: list | None, batch: Any, device: torch.device) -> DataLoader:
+    "A loader that gives the sample twice. It runs the user's collation and transforms, unless those are random."
     if items is not None:
         collate, pipeline = (dl.do_batch, dl.after_batch) if isinstance(dl, DataLoader) else (dl.collate_fn, noop)
 

@@ -169,7 +169,8 @@ def verify_distrib(self: Learner) -> Report:
     start = 0 if ours.slice_rows == total else sum(counts[: world.rank])
     everyones = world.all_gather("verifying", _gaps(ours, reference, slice(start, start + ours.slice_rows), total))
     report = Report("")
-    for what, limit in list(_LIMITS.items())[not layers :]:
+    limits = {what: limit for what, limit in _LIMITS.items() if layers or what != "layer outputs"}
+    for what, limit in limits.items():
         worst = {name: max(gaps[what].get(name, 0) for gaps in everyones) for name in everyones[0][what]}
         report.checks.append(Check(what, max(worst.values(), default=0), limit))
         if not report.ok and not report.fault:

@@ -127,6 +127,7 @@ def send(learn: Learner, job: Any, path: Path) -> list[Any]:
 
 # %% ../../nbs/api/launch/10_transfer.ipynb #63ec6246
 def receive(path: Path, device: torch.device) -> tuple[Learner, Any]:
+    "In a worker: the learner and the job that `send` wrote, with the parent's patches and settings."
     setting, learn, job, grads, _known[:] = _load(path, device)
     for name in setting["modules"]:
         importlib.import_module(name)
@@ -171,6 +172,7 @@ class _Unsent(str):
 
 
 def send_back(learn: Learner, result: Any, path: Path, failed: bool = False) -> None:
+    "On rank 0: write `result`, and the state of each object that the parent knows."
     places = {id(obj): index for index, obj in enumerate(_known)}
 
     def reduce(obj: Any) -> Any:

@@ -11,7 +11,6 @@ from contextlib import ExitStack, closing
 from functools import partial
 from typing import Any
 
-from fastai.data.load import DataLoader
 from fastai.learner import Learner
 from fastcore.basics import noop
 from torch import nn
@@ -27,6 +26,7 @@ from ..comm.world import World
 from ..data.fingerprints import data_fingerprint, model_fingerprint, refuse_differences
 from fastai_ddp_safe.data.global_batch import (
     at_global_batch_size,
+    batch_size_of,
     counting_all_ranks,
     is_stream,
     refuse_sharded,
@@ -45,16 +45,10 @@ from ..parallel.strategy import Strategy
 from ..parallel.view import GatherCosts, GlobalView
 
 # %% ../../nbs/api/loop/30_fit.ipynb #44da4b6e
-def _batch_size(dl: Any) -> int | None:
-    return dl.bs if isinstance(dl, DataLoader) else getattr(getattr(dl, "batch_sampler", None), "batch_size", None)
-
-
 def _loop_fingerprint(learn: Learner) -> dict[str, str]:
     trainable = [name for name, p in named_tensors(learner_modules(learn)).items() if p.requires_grad]
     fingerprint = {"the number of epochs": learn.n_epoch, "the metrics": [metric.name for metric in learn.metrics]}
-    fingerprint |= {
-        f"the batch size of loader {i}": _batch_size(unwrapped(dl)) for i, dl in enumerate(learn.dls.loaders[:2])
-    }
+    fingerprint |= {f"the batch size of loader {i}": batch_size_of(dl) for i, dl in enumerate(learn.dls.loaders[:2])}
     fingerprint |= {f"model: {name} is trainable": "yes" for name in trainable}
     return {name: str(value) for name, value in fingerprint.items()}
 
@@ -136,7 +130,7 @@ class Fit:
         refuse_differences(world, "starting a fit", fingerprint | _loop_fingerprint(learn))
         self.strategy.start_fit(self.undo)
         adopt_rank0_streams(world, "starting a fit")
-        batch_size = _batch_size(unwrapped(learn.dls.train))
+        batch_size = batch_size_of(learn.dls.train)
         self.global_loader(learn.dls.train)
         if world.rank:
             self.undo.callback(setattr, learn, "logger", learn.logger)

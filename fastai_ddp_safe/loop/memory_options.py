@@ -29,14 +29,13 @@ from ..memory.recompute import Recomputed, RecomputedStem, blocks_to_recompute, 
 from ..memory.second_run import device_of
 from ..memory.shard_model import ShardedModel
 from ..memory.shard_optimizer import ShardedOptimizer
-from ..parallel.replication import Replication
 from ..parallel.strategy import Strategy
 
 # %% ../../nbs/api/loop/16_memory_options.ipynb #101f28f3
 def choose_strategy(world: World, learn: Learner, options: Options, undo: ExitStack) -> Strategy:
     "The strategy for a context, which ends when `undo` closes."
     if options.shard is None or world.size == 1:
-        return Replication(world, learn, options.ddp)
+        return Strategy(world, learn, options.ddp)
     strategy: ShardedModel | ShardedOptimizer
     if options.shard == "model":
         strategy = ShardedModel(world, learn, retries=options.micro_batch == "auto")
@@ -111,12 +110,13 @@ class ActivationSavers:
                 for module, wrapper in self.wrappers:
                     undo.enter_context(overriding(module, forward=torch.compiler.disable(wrapper)))
             yield
-        self._say_sizes()
+        if self.micro_batches:
+            self._say_sizes(self.micro_batches)
 
-    def _say_sizes(self) -> None:
+    def _say_sizes(self, parts: MicroBatches) -> None:
         'What `"auto"` has settled on. A rank that had to cut its batches speaks for itself.'
         where = f" on rank {job_rank()}" if job_size() > 1 else ""
-        for mode, size in self.micro_batches.sizes.items() if self.micro_batches else ():
+        for mode, size in parts.sizes.items():
             if size.auto and size.rows < size.largest:
                 self._say(f'micro_batch="auto" settled on {counted(size.rows, "row")} in {mode}{where}.', any_rank=True)
             elif size.auto and size.largest and mode == "training":

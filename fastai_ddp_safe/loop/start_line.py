@@ -10,7 +10,6 @@ import os
 from collections import Counter
 from collections.abc import Sequence
 from types import SimpleNamespace
-from typing import Any
 
 import torch
 from fastai.learner import Learner
@@ -22,7 +21,7 @@ from ..cluster.environment import is_launched, job_rank
 from ..cluster.launchers import ignored_settings
 from ..cluster.placement import Placement, placement
 from ..comm.process_groups import active_world, process
-from ..data.global_batch import unwrapped
+from ..data.global_batch import batch_size_of
 
 # %% ../../nbs/api/loop/15_start_line.ipynb #9565652f
 def counted(n: int, noun: str) -> str:
@@ -56,12 +55,6 @@ def start_line(places: Sequence[Placement], backend: str, rows: int | None, spli
     how = ", ".join(filter(None, [_devices(places), backend]))
     return f"{where} ({how}){_batch(rows, len(places), split)}.{_idle_gpus(places, visible_gpus, bool(backend))}"
 
-# %% ../../nbs/api/loop/15_start_line.ipynb #3ed0b991
-def _batch_size(learn: Learner) -> int | None:
-    dl = unwrapped(next(iter(getattr(learn.dls, "loaders", ())), None))
-    rows: Any = getattr(dl, "bs", None) or getattr(getattr(dl, "batch_sampler", dl), "batch_size", None)
-    return rows if isinstance(rows, int) else None
-
 # %% ../../nbs/api/loop/15_start_line.ipynb #987f6166
 printed = SimpleNamespace(last_line="", is_muted=False)
 
@@ -74,7 +67,8 @@ def explain_start(learn: Learner, split_batches: bool) -> None:
     if job_rank() == 0 and not printed.is_muted:
         places = process.placements if active_world() else [placement(home_device(learn))]
         backend = process.backend if is_launched() else ""
-        line = start_line(places, backend, _batch_size(learn), split_batches, torch.cuda.device_count())
+        rows = batch_size_of(next(iter(getattr(learn.dls, "loaders", ())), None))
+        line = start_line(places, backend, rows, split_batches, torch.cuda.device_count())
         if line != printed.last_line:
             printed.last_line = line
             print(f"fastai_ddp_safe: {line}", flush=True)

@@ -29,7 +29,7 @@ from ..basics.tensors import plain
 from ..cluster.placement import placement
 from ..cluster.progress import WaitClock
 from ..comm.world import World
-from ..data.global_batch import is_stream, unwrapped
+from ..data.global_batch import is_stream, unwrapped, worker_settings
 from .options import Options
 from ..parallel.view import GatherCosts
 
@@ -114,7 +114,7 @@ def _facts(learn: Learner, timer: StepTimer, options: Options, costs: GatherCost
         first_batches=timer.first_batches,
         waiting_for_data=timer.waiting_for_data,
         cores=place.cores,
-        workers=getattr(getattr(dl, "fake_l", dl), "num_workers", 0),
+        workers=getattr(worker_settings(dl), "num_workers", 0),
         is_stream=is_stream(dl),
         has_batch_tfms=any(tfm.name != "noop" for tfm in getattr(getattr(dl, "after_batch", None), "fs", ())),
         syncs_batchnorm=options.sync_bn and any(isinstance(layer, _BatchNorm) for layer in learn.model.modules()),

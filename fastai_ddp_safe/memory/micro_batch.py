@@ -305,7 +305,8 @@ class MicroBatches:
         form = [(t.ndim, t.shape[:1] == (len(call.rows),)) for t in things if isinstance(t, Tensor)]
         flags = [thing for thing in things if thing is None or isinstance(thing, bool)]
         key = name, *form, *flags, *call.kwargs, *(layer.training for layer in module.modules())
-        self.calls += torch.is_grad_enabled()
+        if torch.is_grad_enabled():
+            self.calls += 1
         if key not in self.verdicts or (self.calls % 256 == 16 and torch.is_grad_enabled()):
             try:
                 if found := obstacle(module, name):

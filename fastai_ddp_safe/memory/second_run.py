@@ -16,6 +16,7 @@ import torch
 from torch import Tensor, nn
 
 from ..basics.random_state import random_state, set_random_state
+from ..basics.sandbox import refill
 
 # %% ../../nbs/api/memory/15_second_run.ipynb #4cb962f4
 def device_of(module: nn.Module, inputs: list[Tensor]) -> torch.device:
@@ -63,9 +64,7 @@ def _refill(pairs: list[tuple[Any, Any]]) -> None:
     "Give each container the items that it is paired with."
     for container, items in pairs:
         if len(container) != len(items) or not all(map(is_, _values(container), _values(items))):
-            container.clear()
-            for key, value in items.items() if isinstance(items, dict) else enumerate(items):
-                container.append(value) if isinstance(container, list) else container.__setitem__(key, value)
+            refill(container, items)
 
 
 def _contents(container: Any) -> Any:

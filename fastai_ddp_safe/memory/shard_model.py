@@ -31,7 +31,7 @@ from .shard_optimizer import export_without_optimizer
 from ..parallel.layers import renormalises
 from ..parallel.reduction import NO_SPARSE
 from ..parallel.replicas import adopt_tensors
-from ..parallel.replication import Replication
+from ..parallel.strategy import Strategy
 
 # %% ../../nbs/api/memory/58_shard_model.ipynb #c7d3d611
 def _refusal(layer: nn.Module) -> str:
@@ -184,7 +184,7 @@ class ShardedLearner:
         self.layout = []
 
 # %% ../../nbs/api/memory/58_shard_model.ipynb #3c709f8e
-class ShardedModel(Replication):
+class ShardedModel(Strategy):
     "Every rank holds some rows of each parameter of the model, of its gradient and of its optimizer state."
 
     can_overlap = False

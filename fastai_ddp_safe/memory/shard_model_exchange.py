@@ -102,8 +102,9 @@ class ShardExchange:
 
     def add(self, like: Tensor | LocalShard, local: Tensor, owner: object, number: int = 0) -> LocalShard:
         "Register `local` as this rank's part of a tensor with the shape and the strides of `like`."
-        self.count += not number
-        number, strides = number or self.count, like.strides if isinstance(like, LocalShard) else strides_of(like)
+        if not number:
+            number = self.count = self.count + 1
+        strides = like.strides if isinstance(like, LocalShard) else strides_of(like)
         self.known[number] = rows = LocalShard(self, number, like.shape, strides, local.contiguous(), owner)
         return rows
 

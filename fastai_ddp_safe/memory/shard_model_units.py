@@ -104,9 +104,6 @@ class Engine:
         self.holder.set_force_sum_reduction_for_comms(True)
         self.holder.set_custom_all_gather(Collective(self._gather))
         self.holder.set_custom_reduce_scatter(Collective(self._reduce))
-        self.overlaps = mesh.device_type != "cpu"  # otherwise the buffers that are kept for overlap are wasted
-        if not self.overlaps:
-            self.holder.set_modules_to_backward_prefetch([self.holder])
 
     def _gather(self, everyones: Tensor, ours: Tensor) -> None:
         self.exchange.ask("gather", [p.rows for p in self.params], everyones.view(self.size, -1))
@@ -114,8 +111,6 @@ class Engine:
     def _reduce(self, total: Tensor, grads: Tensor) -> None:
         params, self.arrived = [self.params[i] for i in sorted(self.arrived)], set()
         params[0].rows.owner.reduce_unit(params, grads.view(self.size, -1), total)  # type: ignore[attr-defined]
-        if not self.overlaps:  # `fully_shard` would keep it through the next unit's backward
-            grads.untyped_storage().resize_(0)
 
     @property
     def is_gathered(self) -> bool:
@@ -125,8 +120,6 @@ class Engine:
         for weight, p in zip(self.at_rest, self.params):
             if weight.requires_grad != p.requires_grad:
                 weight.requires_grad_(p.requires_grad)
-        if not self.overlaps:  # gathered in the call, the flat copy would live until the next unit has its own
-            self.holder.unshard()
         self.holder(forward, *inputs)
 
     def unpadded(self, weights: list[Tensor]) -> list[Tensor]:

@@ -30,7 +30,7 @@ from ..cluster.announcements import warn_once
 from ..comm.world import World
 from .shard_optimizer_state import Intent, OptimizerShards, WholeLookingOptimizer, answering
 from .shard_optimizer_steps import why_indivisible
-from ..parallel.replication import Replication
+from ..parallel.strategy import Strategy
 
 # %% ../../nbs/api/memory/44_shard_optimizer.ipynb #1d1bb797
 def export_without_optimizer(learn: Learner, export: Callable, *args: Any, **kwargs: Any) -> Any:
@@ -39,7 +39,7 @@ def export_without_optimizer(learn: Learner, export: Callable, *args: Any, **kwa
         return export(*args, **kwargs)
 
 # %% ../../nbs/api/memory/44_shard_optimizer.ipynb #782d8890
-class ShardedOptimizer(Replication):
+class ShardedOptimizer(Strategy):
     "Every rank holds all parameters and gradients, and a share of the state of `learn.opt`."
 
     def __init__(self, world: World, learn: Learner, ddp_options: dict[str, Any]):

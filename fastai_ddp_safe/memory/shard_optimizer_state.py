@@ -33,7 +33,7 @@ from fastai_ddp_safe.basics.optimizers import (
 )
 from ..basics.overrides import overriding
 from ..basics.tensors import plain
-from ..comm.messages import pack, unpack
+from ..comm.messages import pack
 from ..comm.votes import OPTIMIZER_STATE
 from ..comm.world import World
 from .shard_optimizer_steps import narrowed
@@ -77,22 +77,6 @@ class Intent(IntEnum):
     READ = 2
     CHANGE = 3
 
-
-_TAG = 3
-
-
-def _send(world: World, data: Tensor, rank: int) -> None:
-    with world.talking():
-        for message in (torch.tensor([len(data)], device="cpu"), data):
-            world.control.send([message], rank, _TAG).wait()  # type: ignore[union-attr]
-
-
-def _receive(world: World, rank: int) -> Tensor:
-    with world.talking():
-        world.control.recv([size := torch.zeros(1, dtype=torch.int64, device="cpu")], rank, _TAG).wait()  # type: ignore[union-attr]
-        world.control.recv([data := torch.empty(int(size), dtype=torch.uint8, device="cpu")], rank, _TAG).wait()  # type: ignore[union-attr]
-    return data
-
 # %% ../../nbs/api/memory/42_shard_optimizer_state.ipynb #1a21e378
 class OptimizerShards:
     "An optimizer's state, divided. Outside a request, a rank holds nothing of a parameter that another rank owns."
@@ -121,14 +105,14 @@ class OptimizerShards:
     def send_to(self, readers: list[int]) -> None:
         "On all ranks at once: send the `readers` what they lack, through the host, one parameter at a time."
         world = self.world
-        for place, entry in enumerate(read_entries(self.opt) if readers else ()):
+        for place, entry in enumerate(read_entries(self.opt)):
             owner, world.progress.ticks = self.owners.of.get(place), world.progress.ticks + 1
             if owner == world.rank and (others := [rank for rank in readers if rank != owner]):
                 data = pack(entry)
                 for rank in others:
-                    _send(world, data, rank)
+                    world.send(data, rank)
             elif owner not in (None, world.rank) and world.rank in readers:
-                self.received[place] = unpack(_receive(world, self.owners.of[place]))
+                self.received[place] = world.receive(self.owners.of[place])
 
     def request(self, intent: Intent) -> None:
         with replacing(self, "intent", intent):
@@ -169,7 +153,8 @@ def _answer(world: World, asking: list[int], unanimous: bool) -> None:
     intents, numbers = world.vote("asking for the optimizer's state", *mine)
     for i, shards in enumerate(_in_use):
         shards.intents = intents
-        shards.send_to([rank for rank in asking if (intents[rank], numbers[rank]) == (Intent.READ, i)])
+        if readers := [rank for rank in asking if (intents[rank], numbers[rank]) == (Intent.READ, i)]:
+            shards.send_to(readers)
 
 
 @contextmanager

@@ -341,7 +341,8 @@ def _apply(view: GlobalView, name: str, func: Callable, args: tuple, kwargs: dic
         if votes:
             rule = rule._replace(counts=tuple(map(int, votes[0]))) if is_masked else rule
             break
-    view.store.operations += not rule.is_view
+    if not rule.is_view:
+        view.store.operations += 1
     own_args, own_kwargs = _own_arguments(call, rule)
     with own_torch_streams(view.world) if name == "dropout" else nullcontext():
         own = rule.run(func, *own_args, **own_kwargs) if rule.run else func(*own_args, **own_kwargs)

@@ -390,7 +390,7 @@ def run_command():
 
         os.environ.pop("PYTHONPATH", None)  # so that the script starts at once
         Path("script.py").write_text("import os; print('ranks:', os.environ['WORLD_SIZE'])")
-        return main(["run", "script.py"])
+        return main(["run", "--no-quiet", "script.py"])
 
     (outcome,) = run_ranks(command, 0)
     assert outcome.value == 0 and outcome.output.count(f"ranks: {gpus()}") == gpus(), outcome.output
