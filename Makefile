@@ -8,8 +8,10 @@ VERSIONS ?= --constraint requirements.lock
 OLDEST_PYTHON ?= python3.10
 OLDEST := torch==2.9.1 torchvision==0.24.1 fastai==2.8.12 accelerate==1.10.0
 
-PIP = $(VENV)/bin/python -m pip install --quiet
+PIP = $(VENV)/bin/python -m pip install --quiet --no-compile
 
+# Python compiles what is imported, which is a small part of what is installed
+unexport PYTHONDONTWRITEBYTECODE
 export PATH := $(abspath $(VENV))/bin:$(PATH)
 
 .PHONY: demo test test-all test-quick test-cuda cuda-lines test-oldest test-newest test-uncapped lock lint docs bench

@@ -26,16 +26,16 @@ def chosen_seed() -> int | None:
     return seed if seed < 2**40 or os.environ.get("FASTAI_DDP_SEED") == str(seed) else None
 
 # %% ../../nbs/api/cluster/08_seeds.ipynb #c1d9d979
-def _follows(state: tuple, start: tuple) -> bool:
-    "Whether a generator that began in the state `start` comes to `state` within a million draws."
+def _follows(state: tuple, start: tuple, draws: int = 10**6) -> bool:
+    "Whether a generator that began in the state `start` comes to `state` within so many `draws`."
     now, earlier = random.Random(), random.Random()
     now.setstate(state)
     earlier.setstate(start)
-    return now.randbytes(16) in earlier.randbytes(4 * 10**6)
+    return now.randbytes(16) in earlier.randbytes(4 * draws)
 
 
-def _python_follows(seed: int) -> bool:
-    return _follows(random.getstate(), random.Random(seed).getstate())
+def _python_follows(seed: int, draws: int = 10**6) -> bool:
+    return _follows(random.getstate(), random.Random(seed).getstate(), draws)
 
 
 def _numpy_is_seeded() -> bool:
@@ -65,8 +65,9 @@ def _previous_word(words: Sequence[int], i: int) -> int:
 def _python_is_seeded() -> bool:
     words = random.getstate()[1]
     previous = [_previous_word(words, i) for i in (298, 299, 300)]
-    guesses = chosen_seed(), _seed_behind(previous, 300), _seed_behind(words[298:301], 300)
-    return any(_python_follows(seed) for seed in guesses if seed is not None)
+    guesses, torchs = (_seed_behind(previous, 300), _seed_behind(words[298:301], 300)), chosen_seed()
+    is_recent = any(_python_follows(seed, draws=2 * len(words)) for seed in guesses)
+    return is_recent or (torchs is not None and _python_follows(torchs))
 
 # %% ../../nbs/api/cluster/08_seeds.ipynb #83039c8c
 def seed_alike(ranks: int) -> None:
@@ -88,9 +89,11 @@ def seed_alike(ranks: int) -> None:
 # %% ../../nbs/api/cluster/08_seeds.ipynb #117c26a3
 def default_streams() -> list[str]:
     "The names of the streams that have no seed but the import's default."
+    if os.environ.get("FASTAI_DDP_SEED") or chosen_seed() == 0:
+        return []
     numpy_follows_0 = _follows(_as_python(np.random.get_state()), _as_python(np.random.RandomState(0).get_state()))
     # The script's own `set_seed(0)` leaves Python's stream just as the default does
-    if os.environ.get("FASTAI_DDP_SEED") or chosen_seed() == 0 or (numpy_follows_0 and _numpy_is_seeded()):
+    if numpy_follows_0 and _numpy_is_seeded():
         return []
     names = ["torch", "cuda"] if torch.initial_seed() == DEFAULT_SEED else []
     if _python_follows(0):

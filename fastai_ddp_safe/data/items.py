@@ -37,12 +37,12 @@ class _Sample(Fetcher):
 
     def __getitem__(self, indices: Any) -> Any:
         found, cpu = {}, torch.device("cpu")
-        sandbox = Sandbox(cpu, self.collate, vars(self.dl))
-        for index in indices:
-            with sandbox.run(noise=True), suppress(Exception):  # the pass itself reports an item that cannot be loaded
+        with Sandbox(cpu, self.collate, vars(self.dl)).run(noise=True):
+            for index in indices:
                 seed_streams(0, cpu)
-                found[str(index), "item"] = items = self.items([index])
-                found[str(index), "batch"] = self.collate(items)
+                with suppress(Exception):  # the pass itself reports an item that cannot be loaded
+                    found[str(index), "item"] = items = self.items([index])
+                    found[str(index), "batch"] = self.collate(items)
         numbers: Numbers = {}
         for (key, *path), value, _ in slots(found):
             with suppress(TypeError):  # an array of text

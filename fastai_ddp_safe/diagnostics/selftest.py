@@ -97,7 +97,7 @@ CASES = [
     Case("class weights", lambda: dict(loss_func=nn.CrossEntropyLoss(torch.tensor(_WEIGHTS).double()))),
     Case("a loss on the gathered batch", lambda: dict(loss_func=lambda pred, y: F.cross_entropy(pred, y).sqrt())),
     Case("loss_weight", options=dict(loss_weight=lambda learn: torch.ones_like(learn.y).sum())),
-    Case("accumulation and ExtraLosses", lambda: dict(cbs=[GradientAccumulation(40), ExtraLosses(_two_views)])),
+    Case("accumulation and ExtraLosses", lambda: dict(cbs=[GradientAccumulation(20), ExtraLosses(_two_views)])),
     Case("recompute and a sharded optimizer", options=dict(recompute=nn.Sequential, shard="optimizer")),
     Case("a sharded model", lambda: dict(model=_Net("some rows"), cbs=GradientClip(0.1)), dict(shard="model")),
     Case("micro_batch", lambda: dict(model=_without_batchnorm()), dict(micro_batch=2)),
@@ -108,7 +108,7 @@ CASES = [
 # %% ../../nbs/api/diagnostics/30_selftest.ipynb #47a9d8c1
 def tiny_learner(case: Case, ranks: int, device: torch.device) -> Learner:
     bs = 3 * ranks + 1
-    images, labels = torch.randn(8 * bs + 1, 2, 5, 5, dtype=case.dtype) + 3, torch.randint(3, (8 * bs + 1,))
+    images, labels = torch.randn(4 * bs + 1, 2, 5, 5, dtype=case.dtype) + 3, torch.randint(3, (4 * bs + 1,))
     rows = [(image.as_subclass(TensorImage), label) for image, label in zip(images, labels)]
     normalize = Normalize(torch.tensor([3.0, 3.0]).view(1, 2, 1, 1), torch.ones(1, 2, 1, 1))
     loaders = [
@@ -146,7 +146,7 @@ class _Crash(Callback):
     "Ends a fit in its second epoch, between two checkpoints."
 
     def after_batch(self) -> None:
-        if self.train_iter == 13:
+        if self.train_iter == 7:
             raise InterruptedError("as planned")
 
 

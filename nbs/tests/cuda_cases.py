@@ -323,6 +323,7 @@ def sharded_model():
             learn.save("model")
             learn.load("model")
             assert learn.model[0].weight.data_ptr()  # cuDNN's recurrent layers compare addresses
+            assert learn.model[0].weight.detach().data_ptr()
             held = sum(t.as_subclass(torch.Tensor).nbytes for t in learn.model.parameters() if t.is_cuda)
             assert is_oracle() or (
                 held < 0.6 * sum(p.nbytes for p in learn.model.parameters()) and learn.verify_distrib()
@@ -335,7 +336,7 @@ def sharded_model():
 
 @case
 def sharded_model_on_the_cpu():
-    "On the CPU, the exchanges and a weight's address take another branch."
+    "On the CPU, a weight's address takes another branch."
 
     def train():
         learn = toy_learner(toy_dls(8, 3), nn.Sequential(nn.Linear(6, 3)), opt_func=SGD)

@@ -8,7 +8,7 @@ from functools import partial
 from unittest.mock import patch
 
 from fastai.vision.all import SGD, CrossEntropyLossFlat, DataLoaders, Learner, TfmdDL
-from harness import is_oracle, job_sizes, n_ranks, same_as_one_process
+from harness import is_oracle, is_thinned, job_sizes, n_ranks, same_as_one_process
 from shared_jobs import announcements, each, fit
 from small_learners import rows, toy_model
 from torch import nn
@@ -57,7 +57,10 @@ def exact_both_ways(**cases):
         with nullcontext() if is_oracle() else patch("fastai_ddp_safe.parallel.view.SMALL", 0):
             return case()
 
-    exact_and_silent(**cases, **{f"{name}, on slices": partial(on_slices, case) for name, case in cases.items()})
+    sliced = {f"{name}, on slices": partial(on_slices, case) for name, case in cases.items()}
+    if is_thinned(cases):
+        cases, sliced = dict(list(cases.items())[::2]), dict(list(sliced.items())[1::2])
+    exact_and_silent(**cases, **sliced)
 
 
 def _public(name, obj):

@@ -17,7 +17,7 @@ import cloudpickle
 import torch
 from fastai.callback.core import Callback
 from fastai.data.core import DataLoaders, TfmdDL
-from harness import HERE, ROOT, _child, _forks, context, launcher_env, rank, reserved_port, train_bs
+from harness import HERE, ROOT, _child, _forks, context, is_thinned, launcher_env, rank, reserved_port, train_bs
 from small_learners import rows
 from torch.distributed.launcher.api import LaunchConfig, elastic_launch
 
@@ -285,7 +285,7 @@ def run(launch, name="job"):
 def under_both(cases, size=2, at_once=4):
     "Run each function in the dict `cases` with no supervisor and under torchrun. Gives (case, `Ending`) pairs."
     both = unsupervised, torchrun
-    take_turns = os.environ.get("SIZES") == "one" and len(cases) > 3  # as in CI, where a long sweep gets one each
+    take_turns = is_thinned(cases)
     starters = {(case, launcher.__name__): lambda fn=fn, launcher=launcher: launcher(fn, size)
                 for i, (case, fn) in enumerate(cases.items()) for launcher in ([both[i % 2]] if take_turns else both)}
     return [(case, ending) for (case, _), ending in side_by_side(starters, at_once).items()]

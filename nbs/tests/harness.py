@@ -245,6 +245,11 @@ def job_sizes():
     return (2 + zlib.crc32(os.environ.get("PYTEST_CURRENT_TEST", "").split("::")[-1].encode()) % 2,)
 
 
+def is_thinned(cases):
+    "Whether a sweep's `cases` take its two variants in turn, as those of a long one do with `SIZES=one`."
+    return os.environ.get("SIZES") == "one" and len(cases) > 3
+
+
 def same_as_one_process(fn, sizes=None, tol=1e-5):
     "`fn` returns the oracle's value within `tol`, bit-identical on all ranks. Gives the last job's outcomes."
     for size in sizes or job_sizes():
