@@ -169,6 +169,8 @@ class SharedBatches:
     def _transformed(self, batch: Any, local: LocalBatch) -> Any:
         view = self.view
         for takes_a_slice, transforms in groupby(local.transforms, attrgetter("takes_a_slice")):
+            if takes_a_slice:
+                view.recount(batch)
             if takes_a_slice and view.rows:
                 self.world.meet("transforming a batch")
                 batch = view.own_part((batch,))[0]
@@ -223,6 +225,8 @@ class SharedBatches:
     def around(self, cb: Callback, event: str) -> Iterator[None]:
         "A call of a callback that is the user's or is `per_rank`, within a step."
         view, has_stand_in = self.view, event not in ("after_cancel_batch", "after_batch")
+        if is_per_rank(cb):
+            view.recount((*self.learn.xb, *self.learn.yb))
         with ExitStack() as stack:
             stack.enter_context(view.users_code(type(cb).__name__))
             if is_per_rank(cb) and view.rows and self.world.size > 1:

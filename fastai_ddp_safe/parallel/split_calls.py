@@ -50,10 +50,6 @@ def _entries_each(counts: tuple[int, ...], rows: tuple[int, ...]) -> int:
     return each if counts == tuple(each * n for n in rows) else 0
 
 
-def _even(total: int, ranks: int) -> tuple[int, ...]:
-    return tuple(total // ranks + (rank < total % ranks) for rank in range(ranks))
-
-
 def find_rows(view: GlobalView, arguments: tuple[tuple, dict]) -> CallRows | None:
     "How the ranks divide these arguments, or None if the call must run whole."
     total = sum(view.rows)
@@ -68,8 +64,7 @@ def find_rows(view: GlobalView, arguments: tuple[tuple, dict]) -> CallRows | Non
     if opaque or lists or (splits and any(_entries_each(counts, view.rows) for counts in splits)):
         counts = view.rows
     elif splits or tensors:
-        length = 0 if splits else len(tensors[0])
-        counts = splits[0] if splits else view.rows if length == total else _even(length, view.world.size)
+        counts = splits[0] if splits else view.counts_for(len(tensors[0]))
     else:
         return None
     cuts = {sum(counts): counts} | {sum(theirs): theirs for theirs in splits if _entries_each(theirs, counts)}

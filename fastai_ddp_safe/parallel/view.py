@@ -23,7 +23,7 @@ from torch import Tensor, nn
 
 from ..basics.nests import like, map_leaves, map_nest, tensors_in
 from ..basics.objects import replacing
-from ..basics.rows import is_row_list
+from ..basics.rows import count_rows, is_row_list
 from ..basics.sandbox import storage_of
 from ..basics.tensors import Sharded
 from ..comm.process_groups import active_world
@@ -155,6 +155,22 @@ class GlobalView:
             return NotImplemented
         return _apply(self, name, func, args, kwargs)
 
+    def counts_for(self, length: int) -> tuple[int, ...]:
+        "How the ranks divide so many rows: as they do the batch, if that goes, and otherwise evenly."
+        total, ranks = sum(self.rows), self.world.size
+        if total and length % total == 0:
+            return tuple(rows * length // total for rows in self.rows)
+        return tuple(length // ranks + (rank < length % ranks) for rank in range(ranks))
+
+    def recount(self, batch: Any) -> None:
+        "Bring `rows` up to date, since the script may have added rows to `batch`, or dropped some."
+        with _past_subclasses():
+            total = count_rows(batch, sum(self.rows))
+        if self.rows and total != sum(self.rows):
+            splits = [t._share.split for t in tensors_in(batch) if isinstance(t, Slice)]
+            counts = next((split.counts for split in splits if split.total == total), self.counts_for(total))
+            self.rows = counts if min(counts) else ()
+
     def own_part(self, value: Any, counts: dict[int, tuple[int, ...]] | None = None) -> Any:
         "This rank's rows of all that `value` holds. `counts` says how to cut an axis of each length."
         counts, world = {sum(self.rows): self.rows} if counts is None else counts, self.world
@@ -192,6 +208,7 @@ class GlobalView:
         if self.loss_weight is None:
             return self.rows[self.world.rank]
         learn = self.learn
+        self.recount((*learn.xb, *learn.yb))
         with ExitStack() as stack, torch.no_grad():
             for name, value in zip(("xb", "yb", "pred"), (*self.own_part((learn.xb, learn.yb)), pred)):
                 stack.callback(vars(learn).__setitem__, name, vars(learn).get(name))
