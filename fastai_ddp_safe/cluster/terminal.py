@@ -9,6 +9,7 @@ __all__ = ['PACKAGE_FOLDER', 'OUTPUT', 'say', 'wants_all_frames', 'users_line', 
 # %% ../../nbs/api/cluster/12_terminal.ipynb #ffee3726
 import dis
 import errno
+import io
 import os
 import re
 import socket
@@ -16,7 +17,9 @@ import sys
 import sysconfig
 import traceback
 import zlib
-from contextlib import suppress
+from collections.abc import Callable
+from contextlib import redirect_stderr, suppress
+from functools import partial
 from types import TracebackType
 
 from .environment import launched_rank, launched_size
@@ -100,12 +103,9 @@ def shown_as(text: str, error: BaseException) -> BaseException:
     return error
 
 
-def _show_uncaught(kind: type[BaseException], error: BaseException, frames: TracebackType | None) -> None:
-    files = [frame.f_code.co_filename for frame, _ in traceback.walk_tb(frames)]
-    if launched_size() == 1 and not any(file.startswith(PACKAGE_FOLDER) for file in files):
-        return sys.__excepthook__(kind, error, frames)
+def _show(error: BaseException) -> None:
     text = None if wants_all_frames() else vars(error).get(_SHOWN_AS)
-    if text is None and kind is KeyboardInterrupt and launched_size() > 1 and not wants_all_frames():
+    if text is None and isinstance(error, KeyboardInterrupt) and launched_size() > 1 and not wants_all_frames():
         return say("stopped by SIGINT.")
     text = format_error(error) if text is None else text
     text += "".join(f"{note}\n" for note in getattr(error, "__notes__", ()) if text and note not in text)
@@ -113,10 +113,18 @@ def _show_uncaught(kind: type[BaseException], error: BaseException, frames: Trac
         print(text, end="", file=sys.stderr, flush=True)
 
 
+def _on_uncaught(earlier_hook: Callable, kind: type, error: BaseException, frames: TracebackType | None) -> None:
+    files = [frame.f_code.co_filename for frame, _ in traceback.walk_tb(frames)]
+    if launched_size() == 1 and not any(file.startswith(PACKAGE_FOLDER) for file in files):
+        return earlier_hook(kind, error, frames)
+    _show(error)
+    with redirect_stderr(io.StringIO()):  # it may report crashes, but would print this one again
+        earlier_hook(kind, error, frames)
+
+
 def shorten_tracebacks() -> None:
-    "Show uncaught errors in this way, unless the script has a hook of its own for them."
-    if sys.excepthook is sys.__excepthook__:
-        sys.excepthook = _show_uncaught
+    "Show uncaught errors in this way. A hook that was there before still hears of them."
+    sys.excepthook = partial(_on_uncaught, sys.excepthook)
 
 # %% ../../nbs/api/cluster/12_terminal.ipynb #cc9a9571
 OUTPUT = "FASTAI_DDP_OUTPUT"  # the command says there whether its output is "quiet", and whether it is "logged"

@@ -12,7 +12,6 @@ from typing import Any
 
 import numpy as np
 import torch
-from fastai.data.load import DataLoader
 from fastcore.basics import noop
 from torch import Tensor
 from torch.utils import data as torch_data

@@ -7,16 +7,44 @@ import threading
 from contextlib import ExitStack, contextmanager
 from functools import wraps
 from unittest.mock import patch
-from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor
+from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils._device import _device_constructors
 from torch.utils._python_dispatch import TorchDispatchMode
 
+
+class StorageTable:
+    "A value for each living storage. Under torch 2.9, the garbage collector may clear Python's weak references to one."
+
+    def __init__(self):
+        self.entries, self.room = {}, 1000
+
+    def __setitem__(self, held, value):
+        self.entries[held._cdata] = StorageWeakRef(held), value
+        if len(self.entries) > self.room:
+            self.room = 2 * len(self.items()) + 1000
+
+    def __contains__(self, held):
+        return held is not None and held._cdata in self.entries
+
+    def get(self, held, default=None):
+        return self.entries[held._cdata][1] if held in self else default
+
+    def items(self):
+        living = []
+        for key, (reference, value) in self.entries.copy().items():
+            if (held := torch.UntypedStorage._new_with_weak_ptr(reference.cdata)) is None:
+                self.entries.pop(key, None)
+            else:
+                living.append((held, value))
+        return living
+
+
 HOST = torch.device("cpu")
 # None is for what torch allocates in C++, where the device is lost. It joins the first device that writes to it.
-homes = WeakKeyDictionary()
+homes = StorageTable()
 _call = threading.local()  # `device` is where the call in progress was asked to put its result
 _REAL_DEVICE = Tensor.device
 # On CUDA too, these take an argument from the host

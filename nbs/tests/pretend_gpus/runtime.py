@@ -4,11 +4,10 @@ import threading
 import time
 from contextlib import contextmanager, nullcontext
 from types import SimpleNamespace
-from weakref import WeakSet
 
 import torch
 import torch.cuda.nccl
-from strict_mode import HOST, home, homes, storage, tensors
+from strict_mode import HOST, StorageTable, home, homes, storage, tensors
 from torch import Tensor
 
 from . import quirks
@@ -17,7 +16,7 @@ from .kernels import KERNELS
 _gpus = SimpleNamespace(generators=(), finished=0)
 _thread = threading.local()  # `current` is the current GPU
 _NAME = "pretend GPU"
-_pinned = WeakSet()  # storages
+_pinned = StorageTable()
 _in_flight = []  # when each copy to the host was queued, where it goes, and its values
 
 
@@ -152,13 +151,13 @@ class Stream:
 def _pin(t, device=None):
     if not t.is_cpu:
         raise RuntimeError("Only dense CPU tensors can be pinned")
-    _pinned.add(storage(copy := t.clone()))
+    _pinned[storage(copy := t.clone())] = True
     return copy
 
 
 def _allocated(device=None):
     gpu = torch.device("cuda", _index(device))
-    return sum(held.nbytes() for held, place in list(homes.items()) if place == gpu)
+    return sum(held.nbytes() for held, place in homes.items() if place == gpu)
 
 
 def _tensor_attributes():
