@@ -81,7 +81,6 @@ bench: $(VENV)/.bench
 	$(VENV)/bin/python benchmarks/inference.py
 	$(VENV)/bin/python benchmarks/global_view.py
 	$(VENV)/bin/python benchmarks/host_cost.py
-	$(VENV)/bin/python benchmarks/host_cost.py
 	$(VENV)/bin/python benchmarks/run.py
 
 $(VENV)/bin/python:
