@@ -33,7 +33,7 @@ from ..parallel.slices import SliceStore, store_of
 def _without_collectives(store: SliceStore, cb: Callback) -> Iterator[None]:
     before = foreign_collectives()
     yield
-    if foreign_collectives() != before and cb in store.shown:
+    if foreign_collectives() != before and id(cb) in store.shown:
         raise RuntimeError(
             f"{type(cb).__name__} was shown the whole batch on every rank, and then made a collective of its own, "
             "which would count each row once for each rank. Wrap the callback in `per_rank`, which shows it this "
@@ -70,6 +70,8 @@ class Events:
             outer, self.in_callback = self.in_callback, True
             try:
                 for cb in sorted(self.learn.cbs, key=lambda cb: cb.order):
+                    if shared and (name, id(cb)) in shared.votes_before:
+                        self.world.vote(f"calling {type(cb).__name__}.{name}")
                     if (code := handler(cb, name)) or name == "after_fit":
                         self._call(cb, name, code, shared)
             except Exception as error:

@@ -63,6 +63,18 @@ def runs_users_code(cb: Callback, event: str) -> bool:
 _STEP_METHODS = ("one_batch", "_set_device", "_split", "_do_one_batch", "_do_grad_opt", "_backward", "_step")
 
 
+_WITH_NO_VOTE_BETWEEN = ("after_loss", "before_backward"), ("after_backward", "before_step")
+
+
+def _followers(calls: dict[str, list[Callback]]) -> set[tuple[str, int]]:
+    "Each of these calls that comes straight after another, as its event and its callback's id."
+    later = [(event, cb) for event, cbs in calls.items() for cb in cbs[1:]]
+    for before, event in _WITH_NO_VOTE_BETWEEN:
+        if calls.get(before) and calls.get(event):
+            later.append((event, calls[event][0]))
+    return {(event, id(cb)) for event, cb in later}
+
+
 def _has_own_step(learn: Learner) -> bool:
     return any(is_users_code(getattr(learn, name)) for name in _STEP_METHODS)
 
@@ -107,12 +119,12 @@ class SharedBatches:
         self.view, self.world, self.learn, self.strategy = view, view.world, view.learn, strategy
         self.calls, self.losses = SplitCalls(view, layers), Losses(view)
         self.users_events: set[str] = set()  # at which any rank runs a user's callback
+        self.votes_before: set[tuple[str, int]] = set()  # the calls that an earlier callback's cancel must prevent
         self.has_users_steps = False  # it may run at any moment, in a hook or a subclass's method
 
     @contextmanager
     def active(self) -> Iterator[None]:
-        events = [name for name in Callback._methods if any(runs_users_code(cb, name) for cb in self.learn.cbs)]
-        self.users_events = {name for theirs in self.world.all_gather("starting a pass", events) for name in theirs}
+        self._agree_on_callbacks()
         self.view.store.thread = threading.get_ident()
         with ExitStack() as stack:
             stack.enter_context(replacing(self.view.store, "view", self.view))
@@ -120,6 +132,16 @@ class SharedBatches:
                 stack.enter_context(self.calls.installed())
                 stack.enter_context(own_backwards(self.view, self.reduce))
             yield
+
+    def _agree_on_callbacks(self) -> None:
+        "Votes go between the callbacks of an event only if all ranks have the same ones there."
+        cbs = sorted(self.learn.cbs, key=attrgetter("order"))
+        calls = {event: [cb for cb in cbs if runs_users_code(cb, event)] for event in Callback._methods}
+        ours = {event: [type(cb).__name__ for cb in called] for event, called in calls.items()}
+        everyones = self.world.all_gather("starting a pass", ours)
+        self.users_events = {event for event in calls if any(theirs[event] for theirs in everyones)}
+        alike = [event for event in calls if all(theirs[event] == ours[event] for theirs in everyones)]
+        self.votes_before = _followers({event: calls[event] for event in alike})
 
     def shown(self, local_batches: Iterable[LocalBatch]) -> Iterator[LocalBatch]:
         "Each batch as the script sees it."

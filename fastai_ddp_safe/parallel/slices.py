@@ -15,7 +15,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import cache, partial
 from typing import Any, NamedTuple, cast
-from weakref import WeakSet, ref
+from weakref import WeakSet, WeakValueDictionary, ref
 
 import torch
 from torch import Tensor
@@ -105,7 +105,7 @@ class SliceStore:
         self.view: Any = None  # of the pass in progress
         self.wanted: tuple[str, Key] | None = None
         self.callback: Any = None  # the one that is running
-        self.shown: WeakSet = WeakSet()  # the callbacks that have seen a whole batch
+        self.shown = WeakValueDictionary[int, Any]()  # by id, the callbacks that have seen a whole batch
         world.on_request[SLICES], world.holder = self._answer, self
 
     def hold(self, share: Share, result: int) -> None:
@@ -368,7 +368,7 @@ def _call(func: Callable, args: tuple, kwargs: dict) -> Any:
         args, kwargs = map_leaves(lambda t: t._share.rows(), (args, kwargs), Slice)
         return func(*args, **kwargs)
     if store.callback is not None:
-        store.shown.add(store.callback)
+        store.shown[id(store.callback)] = store.callback
     result = _without_values(name, func, args, kwargs)
     if result is NotImplemented and store.view:
         result = store.view.apply(name, func, args, kwargs)

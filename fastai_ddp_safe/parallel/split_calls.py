@@ -72,7 +72,8 @@ def find_rows(view: GlobalView, arguments: tuple[tuple, dict]) -> CallRows | Non
         return None
     divided = {path: split for path, part in parts.items() if (split := _split_of(view, part, cuts))}
     form = tuple(
-        (path, divided[path].axis if path in divided else None, _form_of(part)) for path, part in parts.items()
+        (path, (divided[path].axis, divided[path].counts == counts) if path in divided else None, _form_of(part))
+        for path, part in parts.items()
     )
     is_regular = all(share.joins and _entries_each(share.split.counts, counts) for share in shares)
     return CallRows(counts, cuts, divided, form, is_regular and not opaque)
@@ -345,8 +346,8 @@ class _Results:
         own = axis.fit(part.value)
         if own.ndim != axis.ndim or not has_axes(own):
             return False
-        length, counts = own.shape[axis.axis], tuple(n * axis.each for n in self.rows)
-        if not axis.each:
+        length, counts = own.shape[axis.axis], self.rows
+        if axis.each != 1:  # any other number may change from batch to batch, as a text's length does
             counts = tuple(map(int, self.world.vote("counting a module's results", length)[0]))
         if length != counts[self.world.rank]:
             return False
