@@ -9,7 +9,6 @@ __all__ = ['PACKAGE_FOLDER', 'OUTPUT', 'say', 'wants_all_frames', 'users_line', 
 # %% ../../nbs/api/cluster/12_terminal.ipynb #ffee3726
 import dis
 import errno
-import io
 import os
 import re
 import socket
@@ -118,7 +117,7 @@ def _on_uncaught(earlier_hook: Callable, kind: type, error: BaseException, frame
     if launched_size() == 1 and not any(file.startswith(PACKAGE_FOLDER) for file in files):
         return earlier_hook(kind, error, frames)
     _show(error)
-    with redirect_stderr(io.StringIO()):  # it may report crashes, but would print this one again
+    with open(os.devnull, "w") as nowhere, redirect_stderr(nowhere):  # it may report crashes, but would print again
         earlier_hook(kind, error, frames)
 
 

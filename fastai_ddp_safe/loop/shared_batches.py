@@ -22,7 +22,14 @@ from ..basics.nests import tensors_in
 from ..basics.objects import replacing
 from ..basics.random_state import streams_digest
 from ..basics.rows import count_rows
-from ..basics.user_code import handler, is_known_loss, is_left_to_rank0, is_per_rank, is_users_code
+from fastai_ddp_safe.basics.user_code import (
+    handler,
+    is_known_loss,
+    is_left_to_rank0,
+    is_per_rank,
+    is_rank0_only,
+    is_users_code,
+)
 from ..comm.randomness import adopt_rank0_streams
 from ..comm.votes import EmptySlice
 from ..data.loading import LocalBatch
@@ -63,16 +70,14 @@ def runs_users_code(cb: Callback, event: str) -> bool:
 _STEP_METHODS = ("one_batch", "_set_device", "_split", "_do_one_batch", "_do_grad_opt", "_backward", "_step")
 
 
-_WITH_NO_VOTE_BETWEEN = ("after_loss", "before_backward"), ("after_backward", "before_step")
+_COMES_WITH_NO_VOTE_AFTER = {"before_backward": "after_loss", "before_step": "after_backward"}
 
 
-def _followers(calls: dict[str, list[Callback]]) -> set[tuple[str, int]]:
-    "Each of these calls that comes straight after another, as its event and its callback's id."
-    later = [(event, cb) for event, cbs in calls.items() for cb in cbs[1:]]
-    for before, event in _WITH_NO_VOTE_BETWEEN:
-        if calls.get(before) and calls.get(event):
-            later.append((event, calls[event][0]))
-    return {(event, id(cb)) for event, cb in later}
+def _follows_another(name: str, event: str, everyones: list[dict[str, list[str]]]) -> bool:
+    "Whether all ranks call a callback of this name at `event`, and some rank does so straight after another."
+    earlier = _COMES_WITH_NO_VOTE_AFTER.get(event, "")
+    is_on_all = len({calls[event].count(name) for calls in everyones}) == 1
+    return is_on_all and any(name in calls[event][1:] or calls.get(earlier) for calls in everyones)
 
 
 def _has_own_step(learn: Learner) -> bool:
@@ -119,7 +124,7 @@ class SharedBatches:
         self.view, self.world, self.learn, self.strategy = view, view.world, view.learn, strategy
         self.calls, self.losses = SplitCalls(view, layers), Losses(view)
         self.users_events: set[str] = set()  # at which any rank runs a user's callback
-        self.votes_before: set[tuple[str, int]] = set()  # the calls that an earlier callback's cancel must prevent
+        self.votes_before: dict[tuple[str, int], Callback] = {}  # by event and id
         self.has_users_steps = False  # it may run at any moment, in a hook or a subclass's method
 
     @contextmanager
@@ -134,14 +139,18 @@ class SharedBatches:
             yield
 
     def _agree_on_callbacks(self) -> None:
-        "Votes go between the callbacks of an event only if all ranks have the same ones there."
+        "Find the calls that a vote must precede, so that the cancel of an earlier callback prevents them everywhere."
         cbs = sorted(self.learn.cbs, key=attrgetter("order"))
         calls = {event: [cb for cb in cbs if runs_users_code(cb, event)] for event in Callback._methods}
         ours = {event: [type(cb).__name__ for cb in called] for event, called in calls.items()}
         everyones = self.world.all_gather("starting a pass", ours)
         self.users_events = {event for event in calls if any(theirs[event] for theirs in everyones)}
-        alike = [event for event in calls if all(theirs[event] == ours[event] for theirs in everyones)]
-        self.votes_before = _followers({event: calls[event] for event in alike})
+        self.votes_before = {
+            (event, id(cb)): cb
+            for event, called in calls.items()
+            for cb in called
+            if not is_rank0_only(cb) and _follows_another(type(cb).__name__, event, everyones)
+        }
 
     def shown(self, local_batches: Iterable[LocalBatch]) -> Iterator[LocalBatch]:
         "Each batch as the script sees it."

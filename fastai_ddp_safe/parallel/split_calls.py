@@ -89,7 +89,9 @@ def _split_of(view: GlobalView, part: Any, cuts: dict[int, tuple[int, ...]]) -> 
 
 def _form_of(part: Any) -> Any:
     if isinstance(part, Tensor):
-        return part.ndim, part.dtype
+        has_one_shape = not isinstance(part, Slice) or part._share.joins
+        # An axis of length 1 hides whether the output is flattened over it
+        return part.ndim, part.dtype, part.shape[1:].count(1) if has_one_shape else 0
     return part if part is None or isinstance(part, (bool, str)) else type(part).__name__
 
 # %% ../../nbs/api/parallel/30_split_calls.ipynb #0ed86fc3
