@@ -5,6 +5,7 @@ from types import ModuleType
 
 from . import compatibility  # noqa: F401  (first, since the others rely on what it checks)
 from .basics.user_code import per_rank
+from .basics.objects import is_library_module
 from .cluster.announcements import InexactWarning
 from .cluster.environment import prepare_process
 from .cluster.terminal import shorten_tracebacks
@@ -49,5 +50,6 @@ class _Discarded:
 sys.modules["fastai_ddp_safe.cluster.timing"] = _timing = ModuleType("fastai_ddp_safe.cluster.timing")
 vars(_timing).update(dict.fromkeys(("StepTimer", "HostClock", "StepTimes", "_Step", "_Estimate"), _Discarded))
 
-shorten_tracebacks()
+if is_library_module(sys.excepthook.__module__):  # the script's own hook stays
+    shorten_tracebacks()
 prepare_process()
