@@ -4,8 +4,8 @@ import sys
 from types import ModuleType
 
 from . import compatibility  # noqa: F401  (first, since the others rely on what it checks)
-from .basics.user_code import per_rank
 from .basics.objects import is_library_module
+from .basics.user_code import per_rank
 from .cluster.announcements import InexactWarning
 from .cluster.environment import prepare_process
 from .cluster.terminal import shorten_tracebacks

@@ -176,7 +176,7 @@ class Evaluator:
         watched, saving = map(any, world.vote("starting to evaluate", is_watched(learn), len(saves)))
         by_row = watched or isinstance(self.dl, LMDataLoader)  # there each hidden state follows its own text
         if saving or not can_share or self._needs_every_batch():
-            store_of(world).shown.update(watching_callbacks(learn))
+            store_of(world).shown.update({id(cb): cb for cb in watching_callbacks(learn)})
             with ExitStack() as undo:
                 for cb, name in [(cb, name) for cb in saves for name in ("save_preds", "save_targs") if world.rank]:
                     undo.enter_context(replacing(cb, name, None))
