@@ -22,7 +22,7 @@ demo: $(VENV)/.runtime
 
 # Every feature, with each case on 2 or on 3 ranks. A later `-m` in TESTS wins.
 test:
-	SIZES=one $(MAKE) test-all TESTS="-m 'not slow' $(TESTS)"
+	SIZES=one $(MAKE) test-all TESTS="-m 'not slow and not long' $(TESTS)"
 
 test-all: $(VENV)/.dev
 	CUDA_VISIBLE_DEVICES= $(VENV)/bin/pytest --numprocesses $(WORKERS) $(TESTS)

@@ -5,7 +5,8 @@ In a folder named `tests`, a cell's directives say what it is:
     #| case: name   One case. It runs in a copy of the set-up's namespace, so no other case sees its names.
                     The objects are shared, and a set-up function sees the set-up's names alone.
     #| quick        The case is in the quick subset.
-    #| slow         The case takes more than a few seconds, and only `make test-all` runs it.
+    #| slow         The case takes more than a few seconds, so `make test` leaves it out.
+    #| long         The case takes about 20 seconds or more, so CI leaves it out too.
     #| teardown     Runs after the notebook's last selected case, however the cases went.
 
 A case that is turned off, by `#| eval: false` or `#| notest`, counts as skipped.
@@ -30,7 +31,7 @@ from nbdev.config import get_config
 from nbdev.process import NBProcessor
 from nbdev.test import nb_test_cells
 
-DIRECTIVES = {"case", "quick", "slow", "teardown", "eval", "notest", "hide"}
+DIRECTIVES = {"case", "quick", "slow", "long", "teardown", "eval", "notest", "hide"}
 DEFINITIONS = ast.Import, ast.ImportFrom, ast.FunctionDef, ast.ClassDef, ast.Assign, ast.AnnAssign
 CHECKS_OR_LAUNCHES = re.compile(
     r"(assert|test|run|start)_\w+|run|Job|same_as_one_process|on_two_nodes|output_of|command"
@@ -40,7 +41,8 @@ CHECKS_OR_LAUNCHES = re.compile(
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "quick: in the quick subset")
-    config.addinivalue_line("markers", "slow: left to `make test-all`")
+    config.addinivalue_line("markers", "slow: left to CI and `make test-all`")
+    config.addinivalue_line("markers", "long: left to `make test-all`")
 
 
 def pytest_collect_file(file_path, parent):
@@ -143,7 +145,7 @@ class NotebookItem(pytest.Item):
 
     def __init__(self, *, marks, **options):
         super().__init__(**options)
-        for mark in {"quick", "slow"}.intersection(marks):
+        for mark in {"quick", "slow", "long"}.intersection(marks):
             self.add_marker(mark)
 
     def reportinfo(self):
@@ -177,14 +179,14 @@ class Mistake(NotebookItem):
 
 
 class PlainNotebook(pytest.File):
-    "A notebook of the source or the manual. Those of the source are quick, and the tutorials are slow."
+    "A notebook of the source or the manual. Those of the source are quick, and the tutorials are long."
 
     def collect(self):
         flags = get_config(self.path.parent).tst_flags.split()
         cells = nb_test_cells(self.path, skip_flags=flags)
         if any(cell.source.strip() for cell in cells):
             is_source = any("export" in cell.directives_ for cell in cells)
-            marks = ["quick"] if is_source else ["slow"] if self.path.parent.name == "tutorials" else []
+            marks = ["quick"] if is_source else ["long"] if self.path.parent.name == "tutorials" else []
             yield WholeNotebook.from_parent(self, name="all_cells", flags=flags, marks=marks)
 
 
