@@ -390,7 +390,8 @@ def run_command():
         from fastai_ddp_safe.cli import main
 
         os.environ.pop("PYTHONPATH", None)  # so that the script starts at once
-        Path("script.py").write_text("import os; print('ranks:', os.environ['WORLD_SIZE'])")
+        # One write, since the ranks are unbuffered, and the pieces of two prints can mix
+        Path("script.py").write_text("import os; os.write(1, b'ranks: ' + os.environb[b'WORLD_SIZE'])")
         return main(["run", "--no-quiet", "script.py"])
 
     (outcome,) = run_ranks(command, 0)
